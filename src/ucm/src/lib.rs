@@ -1,0 +1,1 @@
+//! Memory events and memory types.
