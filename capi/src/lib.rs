@@ -1,0 +1,8 @@
+//! The C interface of rucx. Only this crate exports symbols, reads field masks or uses C names.
+//!
+//! `make headers` derives `include/` from these sources, so their doc comments are also the
+//! reference for C programmers.
+
+#![allow(non_camel_case_types)]
+
+pub mod types;
