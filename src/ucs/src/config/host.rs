@@ -1,0 +1,111 @@
+//! What settings need to know about this host and process.
+
+use std::{
+    env,
+    ffi::{CStr, CString, OsStr},
+    mem,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+    process, ptr,
+};
+
+pub(crate) fn name() -> String {
+    let mut name = [0u8; 256];
+    // SAFETY: the length leaves the buffer's last byte zero.
+    unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len() - 1) };
+    text(&name)
+}
+
+/// Whether this host's name matches a shell pattern.
+pub(super) fn name_matches(pattern: &str) -> bool {
+    let (Ok(pattern), Ok(name)) = (CString::new(pattern), CString::new(name())) else {
+        return false;
+    };
+    // SAFETY: both are C strings.
+    unsafe { libc::fnmatch(pattern.as_ptr(), name.as_ptr(), libc::FNM_CASEFOLD) == 0 }
+}
+
+/// The directory above the one that this code was loaded from.
+pub(super) fn install_prefix() -> Option<PathBuf> {
+    // SAFETY: zeroes are a valid `Dl_info`; on success its name is a C string of the loader's,
+    // which lives as long as this code is mapped.
+    let file = unsafe {
+        let mut info: libc::Dl_info = mem::zeroed();
+        if libc::dladdr(install_prefix as *const _, &mut info) == 0 || info.dli_fname.is_null() {
+            return None;
+        }
+        CStr::from_ptr(info.dli_fname)
+    };
+    let directory = Path::new(OsStr::from_bytes(file.to_bytes())).parent()?;
+    (!directory.as_os_str().is_empty()).then(|| directory.join(".."))
+}
+
+/// Replaces the `%` codes of a file name.
+pub(crate) fn expand(template: &str) -> String {
+    let mut name = String::new();
+    let mut chars = template.chars();
+    while let Some(c) = chars.next() {
+        if c != '%' {
+            name.push(c);
+            continue;
+        }
+        name += &match chars.next() {
+            Some('p') => process::id().to_string(),
+            Some('h') => self::name(),
+            Some('c') => format!("{:02}", first_cpu()),
+            Some('t') => local_time(),
+            Some('u') => env::var("USER").unwrap_or_else(|_| user_id()),
+            Some('i') => user_id(),
+            Some('e') => {
+                let program = env::current_exe().unwrap_or_default();
+                program
+                    .file_name()
+                    .unwrap_or_default()
+                    .display()
+                    .to_string()
+            }
+            Some(other) => format!("%{other}"),
+            None => "%".into(),
+        };
+    }
+    name
+}
+
+fn user_id() -> String {
+    // SAFETY: geteuid has no preconditions.
+    unsafe { libc::geteuid() }.to_string()
+}
+
+fn first_cpu() -> usize {
+    // SAFETY: zeroes are an empty set, the size is the set's own, and every index lies within it.
+    unsafe {
+        let mut set: libc::cpu_set_t = mem::zeroed();
+        libc::sched_getaffinity(0, size_of_val(&set), &mut set);
+        (0..libc::CPU_SETSIZE as usize)
+            .find(|&cpu| libc::CPU_ISSET(cpu, &set))
+            .unwrap_or(0)
+    }
+}
+
+fn local_time() -> String {
+    let mut time = [0u8; 32];
+    // SAFETY: zeroes are a valid `tm`, and strftime is given the buffer's length.
+    unsafe {
+        let mut parts: libc::tm = mem::zeroed();
+        libc::localtime_r(&libc::time(ptr::null_mut()), &mut parts);
+        libc::strftime(
+            time.as_mut_ptr().cast(),
+            time.len(),
+            c"%F-%H-%M-%S".as_ptr(),
+            &parts,
+        );
+    }
+    text(&time)
+}
+
+fn text(buffer: &[u8]) -> String {
+    CStr::from_bytes_until_nul(buffer)
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into_owned()
+}

@@ -1,0 +1,272 @@
+//! Settings, from `ucx.conf`, the environment and the program.
+//!
+//! ```
+//! use ucs::config::{AllowList, Config};
+//!
+//! let mut config = Config::default();
+//! config.modify("TLS", "^TCP")?;
+//! assert_eq!(config.settings().tls, AllowList::Except(vec!["tcp".into()]));
+//! # Ok::<(), ucs::Error>(())
+//! ```
+
+pub(crate) mod host;
+mod ignored;
+mod names;
+mod settings;
+mod source;
+mod value;
+
+use std::{
+    fmt,
+    path::Path,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+pub use names::suggest;
+pub use settings::Settings;
+pub use source::{Assignment, Origin};
+pub use value::AllowList;
+
+use crate::{
+    Result, Status,
+    log::{self, Level},
+};
+use settings::{LOG_FILE, LOG_LEVEL, TABLE, WARN_UNUSED};
+use source::Sources;
+
+/// The bits of `ucs_config_print_flags_t`.
+const PRINT_CONFIG: u32 = 1 << 0;
+const PRINT_HEADER: u32 = 1 << 1;
+const PRINT_DOC: u32 = 1 << 2;
+const PRINT_HIDDEN: u32 = 1 << 3;
+const PRINT_COMMENT_DEFAULT: u32 = 1 << 4;
+
+/// The settings of one context.
+#[derive(Clone, Debug, Default)]
+pub struct Config {
+    /// The strongest assignment to each real name, whether or not it has an effect.
+    given: Vec<Assignment>,
+    settings: Settings,
+}
+
+/// A configuration with everything that is wrong with it, rather than the first fault only.
+#[derive(Debug)]
+pub struct Survey {
+    /// Settings with a bad value keep their defaults.
+    pub config: Config,
+    pub errors: Vec<String>,
+    /// Misspelt names and the like.
+    pub warnings: Vec<String>,
+}
+
+impl Survey {
+    /// What the library installed under `prefix` would read in this environment.
+    pub fn of_installation(prefix: &Path) -> Self {
+        Self::new(Sources::read(Some(prefix), None), None)
+    }
+
+    fn new(sources: Sources, env_prefix: Option<&str>) -> Self {
+        let Sources {
+            assignments,
+            mut errors,
+            mut warnings,
+        } = sources;
+        let mut config = Config::default();
+        let mut overrides = Vec::new();
+        for given in assignments {
+            let plain = env_prefix.and_then(|p| given.name.strip_prefix(p)?.strip_prefix('_'));
+            if names::is_real(&given.name) {
+                config.assign(given);
+            } else if let Some(name) = plain.filter(|name| names::is_real(name)) {
+                overrides.push(Assignment {
+                    name: name.into(),
+                    ..given
+                });
+            } else {
+                warnings.extend(names::complaint(&given, plain));
+            }
+        }
+        overrides.into_iter().for_each(|given| config.assign(given));
+        errors.extend(config.apply());
+        Self {
+            config,
+            errors,
+            warnings,
+        }
+    }
+}
+
+impl Config {
+    /// Reads `ucx.conf` in UCX's search places, then `file` if it exists, then the environment.
+    /// With a prefix `P`, `P_UCX_X` from any of them overrides `UCX_X`.
+    pub fn read(env_prefix: Option<&str>, file: Option<&Path>) -> Result<Self> {
+        static WARNED: AtomicBool = AtomicBool::new(false);
+
+        let sources = Sources::read(host::install_prefix().as_deref(), file);
+        log::set_first_level(level_in(&sources));
+        let Survey {
+            config,
+            errors,
+            warnings,
+        } = Survey::new(sources, env_prefix);
+        let wanted = config.value(WARN_UNUSED).map(value::boolean) != Some(Ok(false));
+        if !warnings.is_empty() && wanted && !WARNED.swap(true, Relaxed) {
+            for warning in warnings {
+                crate::warn!("{warning} ({WARN_UNUSED}=n hides this)");
+            }
+        }
+        match errors.first() {
+            Some(error) => Err(Status::INVALID_PARAM.because(error)),
+            None => Ok(config),
+        }
+    }
+
+    /// Changes one setting, named without `UCX_`; rucx's own keep their `RUCX_`. After an error
+    /// nothing has changed.
+    pub fn modify(&mut self, name: &str, value: &str) -> Result<()> {
+        let name = names::from_program(name).map_err(|e| Status::INVALID_PARAM.because(e))?;
+        if name == LOG_FILE {
+            return Err(Status::INVALID_PARAM
+                .because("UCX_LOG_FILE can be set in the environment or in ucx.conf only"));
+        }
+        let (is_level, value) = (name == LOG_LEVEL, value::unquote(value));
+        let mut changed = self.clone();
+        changed.assign(Assignment {
+            name,
+            value: value.into(),
+            origin: Origin::Program,
+        });
+        if let Some(error) = changed.apply().first() {
+            return Err(Status::INVALID_PARAM.because(error));
+        }
+        if is_level {
+            log::set_level(value::level(value).unwrap_or(Level::Warn));
+        }
+        *self = changed;
+        Ok(())
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// What the user has set, each with whether rucx acts on it.
+    pub fn assignments(&self) -> impl Iterator<Item = (&Assignment, bool)> {
+        self.given
+            .iter()
+            .map(|given| (given, settings::find(&given.name).is_some()))
+    }
+
+    /// Writes the settings in the form of `ucx.conf`. `flags` is a `ucs_config_print_flags_t`.
+    pub fn print(&self, out: &mut dyn fmt::Write, title: Option<&str>, flags: u32) -> fmt::Result {
+        const NO_EFFECT: &str = "Accepted for compatibility with UCX; it has no effect.";
+        if flags & PRINT_HEADER != 0 {
+            writeln!(out, "#\n# {}\n#\n", title.unwrap_or("rucx configuration"))?;
+        }
+        if flags & PRINT_CONFIG == 0 {
+            return Ok(());
+        }
+        // UCXX takes four characters off every line of the bare form and passes the rest back as
+        // a name, so that form has `UCX_` lines only.
+        let bare = flags & (PRINT_HEADER | PRINT_DOC | PRINT_HIDDEN) == 0;
+        let used = TABLE
+            .iter()
+            .filter(|setting| !bare || setting.name.starts_with("UCX_"));
+        let is_listed = |name| ignored::PRINTED.iter().any(|(listed, _)| name == *listed);
+        let others = self
+            .assignments()
+            .filter(|(given, used)| !used && !is_listed(&given.name));
+        let rows = used
+            .map(|setting| (setting.name, Some(setting.default), setting.doc))
+            .chain(
+                ignored::PRINTED
+                    .iter()
+                    .map(|&(name, default)| (name, Some(default), NO_EFFECT)),
+            )
+            .chain(others.map(|(given, _)| (given.name.as_str(), None, NO_EFFECT)));
+        for (name, default, doc) in rows {
+            if flags & PRINT_DOC != 0 {
+                writeln!(out, "# {doc}")?;
+            }
+            let value = self.value(name).or(default);
+            if flags & PRINT_COMMENT_DEFAULT != 0 && value == default {
+                out.write_str("# ")?;
+            }
+            writeln!(
+                out,
+                "{name}={}",
+                value.unwrap_or_default().replace(['\n', '\r'], " ")
+            )?;
+            if flags & PRINT_DOC != 0 {
+                writeln!(out)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn value(&self, name: &str) -> Option<&str> {
+        self.given
+            .iter()
+            .find(|given| given.name == name)
+            .map(|given| &*given.value)
+    }
+
+    fn assign(&mut self, given: Assignment) {
+        self.given.retain(|weaker| weaker.name != given.name);
+        self.given.push(given);
+    }
+
+    /// Derives `settings` from `given`, and returns a line for each bad value.
+    fn apply(&mut self) -> Vec<String> {
+        let mut errors = Vec::new();
+        self.settings = Settings::default();
+        for setting in TABLE {
+            let given = self.given.iter().find(|given| given.name == setting.name);
+            if let Some(Assignment {
+                name,
+                value,
+                origin,
+            }) = given
+                && (setting.is_list || !value.is_empty())
+                && let Err(cause) = (setting.apply)(&mut self.settings, value)
+            {
+                errors.push(format!(
+                    "bad value '{value}' for {name} in {origin}: {cause}"
+                ));
+            }
+        }
+        errors
+    }
+}
+
+/// `UCX_LOG_LEVEL`. This logs nothing; [`Config::read`] reports a bad value.
+pub(crate) fn log_level() -> Level {
+    level_in(&Sources::read(host::install_prefix().as_deref(), None))
+}
+
+/// `UCX_LOG_FILE`. This logs nothing.
+pub(crate) fn log_file() -> Option<String> {
+    Sources::read(host::install_prefix().as_deref(), None)
+        .get(LOG_FILE)
+        .map(Into::into)
+}
+
+fn level_in(sources: &Sources) -> Level {
+    sources
+        .get(LOG_LEVEL)
+        .and_then(|text| value::level(text).ok())
+        .unwrap_or(Level::Warn)
+}
+
+/// Reads `bytes` as a `ucx.conf` and as the value of every setting.
+#[cfg(any(fuzzing, test))]
+pub fn fuzz(bytes: &[u8]) {
+    let text = String::from_utf8_lossy(bytes);
+    let mut sources = Sources::default();
+    sources.add_text(Path::new("ucx.conf"), &text);
+    let config = Survey::new(sources, Some("MPI")).config;
+    assert!(config.print(&mut String::new(), None, u32::MAX).is_ok());
+    for setting in TABLE {
+        let _ = (setting.apply)(&mut Settings::default(), value::unquote(&text));
+    }
+}

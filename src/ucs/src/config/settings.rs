@@ -1,0 +1,271 @@
+//! The settings that rucx acts on: their names, defaults and effects.
+
+use std::{ops::RangeInclusive, path::PathBuf, time::Duration};
+
+use super::value::{self, AllowList, Amount, Parsed};
+
+/// The values that the other layers read.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    /// Transport names and aliases, in lower case. A leading `\` asks for the exact name.
+    pub tls: AllowList,
+    pub net_devices: AllowList,
+    pub shm_devices: AllowList,
+    pub self_devices: AllowList,
+    /// The size from which a local peer is sent to by rendezvous. `None` is auto.
+    pub rndv_thresh_intra: Option<usize>,
+    /// The same for a peer on another host.
+    pub rndv_thresh_inter: Option<usize>,
+    /// `None` leaves the port to the kernel.
+    pub tcp_port_range: Option<RangeInclusive<u16>>,
+    /// `None` turns keepalive off.
+    pub tcp_keepidle: Option<Duration>,
+    pub tcp_keepintvl: Duration,
+    pub tcp_keepcnt: u32,
+    /// At most `i32::MAX`. `None` leaves the size to the kernel.
+    pub tcp_sndbuf: Option<usize>,
+    pub tcp_rcvbuf: Option<usize>,
+    /// The bytes of unmatched eager messages that one peer may be sent.
+    pub eager_budget: usize,
+    /// Where sockets for peers in other network namespaces are made.
+    pub shm_dirs: Vec<PathBuf>,
+    /// Whether to lift Yama's restriction on cross-memory attach once a local peer connects.
+    pub allow_ptrace: bool,
+    /// The most TCP connections to one peer.
+    pub tcp_streams: usize,
+    /// How long a TCP address may take to accept a connection. Always finite.
+    pub connect_timeout: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            tls: AllowList::All,
+            net_devices: AllowList::All,
+            shm_devices: AllowList::All,
+            self_devices: AllowList::All,
+            rndv_thresh_intra: None,
+            rndv_thresh_inter: None,
+            tcp_port_range: None,
+            tcp_keepidle: Some(Duration::from_secs(10)),
+            tcp_keepintvl: Duration::from_secs(2),
+            tcp_keepcnt: 5,
+            tcp_sndbuf: None,
+            tcp_rcvbuf: None,
+            eager_budget: 16 << 20,
+            shm_dirs: vec!["/dev/shm".into(), "/tmp".into()],
+            allow_ptrace: true,
+            tcp_streams: 4,
+            connect_timeout: Duration::from_secs(30),
+        }
+    }
+}
+
+pub(super) struct Setting {
+    pub name: &'static str,
+    /// The text that gives the value in `Settings::default`.
+    pub default: &'static str,
+    pub doc: &'static str,
+    /// An empty value is an empty list here; elsewhere it is the default.
+    pub is_list: bool,
+    /// Runs at most once, on a field that still holds its default.
+    pub apply: fn(&mut Settings, &str) -> Parsed<()>,
+}
+
+pub(super) const LOG_LEVEL: &str = "UCX_LOG_LEVEL";
+pub(super) const LOG_FILE: &str = "UCX_LOG_FILE";
+pub(super) const WARN_UNUSED: &str = "UCX_WARN_UNUSED_ENV_VARS";
+
+/// Applied in this order, so that `inf` in a later keepalive setting overrides the idle time.
+pub(super) static TABLE: &[Setting] = &[
+    Setting {
+        name: "UCX_TLS",
+        default: "all",
+        doc: "The transports to use, or after ^ those to leave out.",
+        is_list: true,
+        apply: |s, text| value::allow_list(&text.to_ascii_lowercase()).map(|list| s.tls = list),
+    },
+    Setting {
+        name: "UCX_NET_DEVICES",
+        default: "all",
+        doc: "The network interfaces to use, or after ^ those to leave out.",
+        is_list: true,
+        apply: |s, text| value::allow_list(text).map(|list| s.net_devices = list),
+    },
+    Setting {
+        name: "UCX_SHM_DEVICES",
+        default: "all",
+        doc: "The shared-memory devices to use.",
+        is_list: true,
+        apply: |s, text| value::allow_list(text).map(|list| s.shm_devices = list),
+    },
+    Setting {
+        name: "UCX_SELF_DEVICES",
+        default: "all",
+        doc: "The devices by which a worker reaches itself.",
+        is_list: true,
+        apply: |s, text| value::allow_list(text).map(|list| s.self_devices = list),
+    },
+    Setting {
+        name: "UCX_RNDV_THRESH",
+        default: "intra:auto,inter:auto",
+        doc: "The size from which a message waits for its receive before it is sent.",
+        is_list: false,
+        apply: |s, text| {
+            [s.rndv_thresh_intra, s.rndv_thresh_inter] =
+                value::intra_and_inter(text)?.map(|size| size.chosen(usize::MAX));
+            Ok(())
+        },
+    },
+    Setting {
+        name: "UCX_TCP_PORT_RANGE",
+        default: "0",
+        doc: "The ports that workers listen on; 0 leaves the choice to the kernel.",
+        is_list: false,
+        apply: |s, text| value::port_range(text).map(|range| s.tcp_port_range = range),
+    },
+    Setting {
+        name: "UCX_TCP_KEEPIDLE",
+        default: "10s",
+        doc: "The silence on a TCP connection after which the peer is probed; inf never probes.",
+        is_list: false,
+        apply: |s, text| {
+            match text.eq_ignore_ascii_case("off") {
+                true => s.tcp_keepidle = None,
+                false => match value::time(text)? {
+                    Amount::Auto => {}
+                    Amount::Inf => s.tcp_keepidle = None,
+                    Amount::Of(time) => s.tcp_keepidle = Some(time),
+                },
+            }
+            Ok(())
+        },
+    },
+    Setting {
+        name: "UCX_TCP_KEEPINTVL",
+        default: "2s",
+        doc: "The time between probes; inf never probes.",
+        is_list: false,
+        apply: |s, text| {
+            match value::time(text)?.finite(s.tcp_keepintvl) {
+                Some(time) => s.tcp_keepintvl = time,
+                None => s.tcp_keepidle = None,
+            }
+            Ok(())
+        },
+    },
+    Setting {
+        name: "UCX_TCP_KEEPCNT",
+        default: "auto",
+        doc: "The unanswered probes after which the peer is lost; inf never probes.",
+        is_list: false,
+        apply: |s, text| {
+            // Linux refuses more than 127.
+            match value::count(text, 1..=127)?.finite(s.tcp_keepcnt) {
+                Some(count) => s.tcp_keepcnt = count,
+                None => s.tcp_keepidle = None,
+            }
+            Ok(())
+        },
+    },
+    Setting {
+        name: "UCX_TCP_SNDBUF",
+        default: "auto",
+        doc: "The size of a socket's send buffer.",
+        is_list: false,
+        apply: |s, text| socket_buffer(text).map(|size| s.tcp_sndbuf = size),
+    },
+    Setting {
+        name: "UCX_TCP_RCVBUF",
+        default: "auto",
+        doc: "The size of a socket's receive buffer.",
+        is_list: false,
+        apply: |s, text| socket_buffer(text).map(|size| s.tcp_rcvbuf = size),
+    },
+    Setting {
+        name: LOG_LEVEL,
+        default: "WARN",
+        doc: "The last level that is logged: fatal, error, warn, diag, info or debug.",
+        is_list: false,
+        apply: |_, text| value::level(text).map(drop),
+    },
+    Setting {
+        name: LOG_FILE,
+        default: "",
+        doc: "Where the log goes instead of stderr: stdout, or a path with %h and %p.",
+        is_list: false,
+        apply: |_, _| Ok(()),
+    },
+    Setting {
+        name: WARN_UNUSED,
+        default: "y",
+        doc: "Whether to warn about names that are not settings.",
+        is_list: false,
+        apply: |_, text| value::boolean(text).map(drop),
+    },
+    Setting {
+        name: "RUCX_EAGER_BUDGET",
+        default: "16M",
+        doc: "The bytes of unmatched messages that a peer is sent before the rest are announced.",
+        is_list: false,
+        apply: |s, text| {
+            s.eager_budget = value::size(text)?
+                .finite(s.eager_budget)
+                .unwrap_or(usize::MAX);
+            Ok(())
+        },
+    },
+    Setting {
+        name: "RUCX_SHM_DIRS",
+        default: "/dev/shm,/tmp",
+        doc: "The directories in which peers from other network namespaces find this process.",
+        is_list: true,
+        apply: |s, text| {
+            s.shm_dirs = value::items(text).map(PathBuf::from).collect();
+            match s.shm_dirs.iter().all(|path| path.is_absolute()) && !text.contains(":/") {
+                true => Ok(()),
+                false => Err("expected absolute paths, separated by commas".into()),
+            }
+        },
+    },
+    Setting {
+        name: "RUCX_ALLOW_PTRACE",
+        default: "y",
+        doc: "Whether, under Yama, the user's other processes may reach this one's memory.",
+        is_list: false,
+        apply: |s, text| value::boolean(text).map(|allow| s.allow_ptrace = allow),
+    },
+    Setting {
+        name: "RUCX_TCP_STREAMS",
+        default: "4",
+        doc: "The most TCP connections that large messages to another host spread over.",
+        is_list: false,
+        apply: |s, text| {
+            const MOST: u32 = 16;
+            let count = value::count(text, 1..=MOST)?.finite(s.tcp_streams as u32);
+            s.tcp_streams = count.unwrap_or(MOST) as usize;
+            Ok(())
+        },
+    },
+    Setting {
+        name: "RUCX_CONNECT_TIMEOUT",
+        default: "30s",
+        doc: "How long a TCP address may take to accept a connection.",
+        is_list: false,
+        apply: |s, text| {
+            // As good as for ever, and safe to add to an `Instant`.
+            const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
+            s.connect_timeout = value::time(text)?.finite(s.connect_timeout).unwrap_or(YEAR);
+            Ok(())
+        },
+    },
+];
+
+pub(super) fn find(name: &str) -> Option<&'static Setting> {
+    TABLE.iter().find(|setting| setting.name == name)
+}
+
+fn socket_buffer(text: &str) -> Parsed<Option<usize>> {
+    const MOST: usize = i32::MAX as usize;
+    Ok(value::size(text)?.chosen(MOST).map(|size| size.min(MOST)))
+}

@@ -1,0 +1,215 @@
+//! Messages for the user: one line and one `write` each.
+//!
+//! All state is in atomics that are filled on first use, so nothing runs at load time and a
+//! forked child inherits no lock.
+
+use std::{
+    fmt::{self, Write as _},
+    fs::OpenOptions,
+    os::fd::{AsRawFd, IntoRawFd, RawFd},
+    process,
+    sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed},
+    time::SystemTime,
+};
+
+use crate::config::{self, host};
+
+/// How much a message matters, with the values of `ucs_log_level_t`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(u8)]
+pub enum Level {
+    Fatal,
+    Error,
+    Warn,
+    Diag,
+    Info,
+    Debug,
+    Trace,
+    Req,
+    Data,
+    Async,
+    Func,
+    Poll,
+}
+
+impl Level {
+    /// Every level, indexed by its value.
+    pub const ALL: [Self; 12] = {
+        use Level::*;
+        [
+            Fatal, Error, Warn, Diag, Info, Debug, Trace, Req, Data, Async, Func, Poll,
+        ]
+    };
+
+    /// The word for this level in `UCX_LOG_LEVEL` and in the log.
+    pub const fn name(self) -> &'static str {
+        [
+            "FATAL", "ERROR", "WARN", "DIAG", "INFO", "DEBUG", "TRACE", "REQ", "DATA", "ASYNC",
+            "FUNC", "POLL",
+        ][self as usize]
+    }
+}
+
+/// The last level that is written. `UNSET` lies above all levels, so one comparison rejects a
+/// disabled message.
+static LEVEL: AtomicU8 = AtomicU8::new(UNSET);
+const UNSET: u8 = u8::MAX;
+
+/// The process that chose the destination (high half) and its descriptor (low half).
+static SINK: AtomicU64 = AtomicU64::new(0);
+
+/// Whether messages of this level are written.
+#[inline]
+pub fn enabled(level: Level) -> bool {
+    let limit = LEVEL.load(Relaxed);
+    level as u8 <= limit && (limit != UNSET || level <= self::level())
+}
+
+/// The last level that is written.
+#[cold]
+pub fn level() -> Level {
+    match Level::ALL.get(usize::from(LEVEL.load(Relaxed))) {
+        Some(&level) => level,
+        None => {
+            set_first_level(config::log_level());
+            level()
+        }
+    }
+}
+
+/// Changes the level for the whole process.
+pub fn set_level(level: Level) {
+    LEVEL.store(level as u8, Relaxed);
+}
+
+/// Sets the level unless it has been set before.
+pub(crate) fn set_first_level(level: Level) {
+    let _ = LEVEL.compare_exchange(UNSET, level as u8, Relaxed, Relaxed);
+}
+
+/// Writes a message whatever the level in force. The macros ask [`enabled`] first.
+#[cold]
+pub fn write(level: Level, message: fmt::Arguments<'_>) {
+    emit(sink(), &line(level, message));
+}
+
+fn line(level: Level, message: fmt::Arguments<'_>) -> String {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let mut line = OneLine(format!(
+        "[{}.{:06}] [{}:{}] rucx {:<5} ",
+        now.as_secs(),
+        now.subsec_micros(),
+        host::name(),
+        process::id(),
+        level.name(),
+    ));
+    let _ = line.write_fmt(message);
+    line.0 + "\n"
+}
+
+/// Escapes control characters, so that text from a peer cannot forge a line.
+struct OneLine(String);
+
+impl fmt::Write for OneLine {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        for c in text.chars() {
+            if c.is_control() {
+                self.0.extend(c.escape_default());
+            } else {
+                self.0.push(c);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn emit(fd: RawFd, line: &str) {
+    // SAFETY: the pointer and length are those of `line`; a bad descriptor only fails the call.
+    while unsafe { libc::write(fd, line.as_ptr().cast(), line.len()) } < 0
+        && std::io::Error::last_os_error().kind() == std::io::ErrorKind::Interrupted
+    {}
+}
+
+/// The descriptor to write to. A forked child chooses again, so that `%p` gives it its own file.
+fn sink() -> RawFd {
+    let pid = u64::from(process::id());
+    let seen = SINK.load(Relaxed);
+    if seen >> 32 == pid {
+        return seen as RawFd;
+    }
+    let (fd, file) = match config::log_file().as_deref() {
+        None | Some("" | "stderr") => (libc::STDERR_FILENO, None),
+        Some("stdout") => (libc::STDOUT_FILENO, None),
+        Some(template) => {
+            let path = host::expand(template.strip_prefix("file:").unwrap_or(template));
+            match OpenOptions::new().append(true).create(true).open(&path) {
+                Ok(file) => (file.as_raw_fd(), Some(file)),
+                Err(error) => {
+                    let text = line(
+                        Level::Warn,
+                        format_args!("cannot open UCX_LOG_FILE {path}: {error}; logging to stderr"),
+                    );
+                    emit(libc::STDERR_FILENO, &text);
+                    (libc::STDERR_FILENO, None)
+                }
+            }
+        }
+    };
+    match SINK.compare_exchange(seen, pid << 32 | fd as u64, Relaxed, Relaxed) {
+        Ok(_) => file.map_or(fd, IntoRawFd::into_raw_fd),
+        Err(winner) => winner as RawFd,
+    }
+}
+
+/// Writes a message if its level is enabled. The arguments are evaluated only then.
+#[macro_export]
+macro_rules! log {
+    ($level:expr, $($message:tt)+) => {{
+        let level = $level;
+        if $crate::log::enabled(level) {
+            $crate::log::write(level, format_args!($($message)+));
+        }
+    }};
+}
+
+/// Reports the cause of an error status.
+#[macro_export]
+macro_rules! error {
+    ($($message:tt)+) => { $crate::log!($crate::log::Level::Error, $($message)+) };
+}
+
+/// Reports something that the user should change.
+#[macro_export]
+macro_rules! warn {
+    ($($message:tt)+) => { $crate::log!($crate::log::Level::Warn, $($message)+) };
+}
+
+/// Reports a fault that was handled.
+#[macro_export]
+macro_rules! diag {
+    ($($message:tt)+) => { $crate::log!($crate::log::Level::Diag, $($message)+) };
+}
+
+/// Reports a choice that the library made.
+#[macro_export]
+macro_rules! info {
+    ($($message:tt)+) => { $crate::log!($crate::log::Level::Info, $($message)+) };
+}
+
+/// Reports a step, for those who work on rucx.
+#[macro_export]
+macro_rules! debug {
+    ($($message:tt)+) => { $crate::log!($crate::log::Level::Debug, $($message)+) };
+}
+
+/// Warns the first time that this line is reached.
+#[macro_export]
+macro_rules! warn_once {
+    ($($message:tt)+) => {{
+        use ::std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+        static SAID: AtomicBool = AtomicBool::new(false);
+        if !SAID.load(Relaxed) && !SAID.swap(true, Relaxed) {
+            $crate::warn!($($message)+);
+        }
+    }};
+}
