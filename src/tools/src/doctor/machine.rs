@@ -1,0 +1,184 @@
+//! Checks of the settings and of what the transports need from the machine.
+
+use std::{collections::BTreeMap, fs, net::IpAddr, os::unix::net::UnixListener, process};
+
+use nix::{
+    ifaddrs::getifaddrs,
+    net::if_::InterfaceFlags,
+    sys::resource::{Resource, getrlimit},
+};
+use ucs::config::{AllowList, Settings, Survey, suggest};
+
+use super::{Finding, Status};
+
+/// The limit under which 128 ranks on one host are known to fit.
+const ENOUGH_DESCRIPTORS: u64 = 1024;
+const INTERFACES_SHOWN: usize = 8;
+
+pub fn settings(survey: &Survey) -> Vec<Finding> {
+    let finding = |status, detail: &String| Finding::new("settings", status, detail);
+    let errors = survey
+        .errors
+        .iter()
+        .map(|error| finding(Status::Error, error));
+    let warnings = survey
+        .warnings
+        .iter()
+        .map(|warning| finding(Status::Warning, warning));
+    let good = survey.config.assignments().map(|(given, used)| {
+        let effect = if used { "" } else { " has no effect on rucx" };
+        finding(
+            Status::Ok,
+            &format!("{}={} in {}{effect}", given.name, given.value, given.origin),
+        )
+    });
+    let mut findings: Vec<_> = errors.chain(warnings).chain(good).collect();
+    if findings.is_empty() {
+        findings.push(Finding::new(
+            "settings",
+            Status::Ok,
+            "all at their defaults",
+        ));
+    }
+    findings
+}
+
+pub fn descriptors() -> Finding {
+    let finding = |status, detail| Finding::new("descriptors", status, detail);
+    match getrlimit(Resource::RLIMIT_NOFILE) {
+        Ok((soft, hard)) if soft < ENOUGH_DESCRIPTORS => finding(
+            Status::Warning,
+            format!("RLIMIT_NOFILE is {soft}, and every peer takes some"),
+        )
+        .fix(match hard < ENOUGH_DESCRIPTORS {
+            true => format!("raise the hard limit of {hard} (limits.conf, --ulimit nofile)"),
+            false => format!("ulimit -n {hard}"),
+        }),
+        Ok((soft, _)) => finding(Status::Ok, format!("RLIMIT_NOFILE is {soft}")),
+        Err(error) => finding(
+            Status::Warning,
+            format!("cannot read RLIMIT_NOFILE: {error}"),
+        ),
+    }
+}
+
+/// Makes a socket in each directory where the library would.
+pub fn shared_directories(settings: &Settings) -> Vec<Finding> {
+    const NAME: &str = "directories";
+    const PURPOSE: &str = "peers in other network namespaces";
+    if settings.shm_dirs.is_empty() {
+        let detail = format!("RUCX_SHM_DIRS is empty, so {PURPOSE} use TCP");
+        return vec![Finding::new(NAME, Status::Ok, detail)];
+    }
+    let findings = settings.shm_dirs.iter().map(|directory| {
+        let path = directory.join(format!("rucx-doctor-{}", process::id()));
+        let directory = directory.display();
+        match UnixListener::bind(&path).and_then(|_| fs::remove_file(&path)) {
+            Ok(()) => Finding::new(NAME, Status::Ok, format!("{directory} can serve {PURPOSE}")),
+            Err(error) => {
+                let detail = format!("cannot make a socket in {directory} for {PURPOSE}: {error}");
+                Finding::new(NAME, Status::Warning, detail)
+                    .fix("set RUCX_SHM_DIRS to a short, writable path that the containers share")
+            }
+        }
+    });
+    findings.collect()
+}
+
+/// Lists the interfaces that TCP may use. Nothing is sent on them.
+pub fn network(settings: &Settings) -> Vec<Finding> {
+    let finding = |status, detail| Finding::new("network", status, detail);
+    let interfaces = match interfaces() {
+        Ok(interfaces) => interfaces,
+        Err(error) => return vec![finding(Status::Warning, format!("cannot list it: {error}"))],
+    };
+    let mut findings = Vec::new();
+    if let AllowList::Only(names) = &settings.net_devices {
+        for name in names {
+            let fault = match interfaces.get(name) {
+                None => "is no network interface here",
+                Some(interface) if !interface.up => "is down",
+                Some(interface) if interface.addresses.is_empty() => "has no address",
+                Some(_) => continue,
+            };
+            let near = suggest(name, interfaces.keys().map(String::as_str));
+            let fix = near
+                .filter(|near| near != name)
+                .map(|near| format!("did you mean {near}?"));
+            let detail = format!("{name}, named in UCX_NET_DEVICES, {fault}");
+            findings.push(Finding {
+                fix,
+                ..finding(Status::Warning, detail)
+            });
+        }
+    }
+    if interfaces
+        .values()
+        .any(|interface| interface.loopback && !interface.up)
+    {
+        findings.push(finding(Status::Warning, "loopback is down".into()).fix("ip link set lo up"));
+    }
+
+    let allowed = |name: &String| match &settings.net_devices {
+        AllowList::All => true,
+        AllowList::Only(names) => names.contains(name),
+        AllowList::Except(names) => !names.contains(name),
+    };
+    let outward = interfaces
+        .iter()
+        .filter(|(_, interface)| interface.up && !interface.loopback);
+    let (usable, excluded): (Vec<_>, Vec<_>) = outward
+        .filter_map(|(name, interface)| Some((name, interface.addresses.first()?)))
+        .partition(|(name, _)| allowed(name));
+    let list = |interfaces: &[(&String, &IpAddr)]| {
+        let shown = interfaces.iter().take(INTERFACES_SHOWN);
+        let mut items: Vec<_> = shown
+            .map(|(name, address)| format!("{name} ({address})"))
+            .collect();
+        let more = interfaces.len() - items.len();
+        items.extend((more > 0).then(|| format!("{more} more")));
+        items.join(", ")
+    };
+    findings.push(match (usable.is_empty(), excluded.is_empty()) {
+        (false, _) => finding(
+            Status::Ok,
+            format!("other hosts are tried by {}", list(&usable)),
+        ),
+        (true, true) => finding(Status::Warning, "no interface leads to other hosts".into())
+            .fix("for jobs on several hosts, bring up an interface with an address"),
+        (true, false) => finding(
+            Status::Warning,
+            "UCX_NET_DEVICES leaves no way to other hosts".into(),
+        )
+        .fix(format!("unset it, or choose from {}", list(&excluded))),
+    });
+    findings
+}
+
+#[derive(Default)]
+struct Interface {
+    up: bool,
+    loopback: bool,
+    addresses: Vec<IpAddr>,
+}
+
+fn interfaces() -> nix::Result<BTreeMap<String, Interface>> {
+    let mut interfaces = BTreeMap::<_, Interface>::new();
+    for entry in getifaddrs()? {
+        let interface = interfaces.entry(entry.interface_name).or_default();
+        interface.up = entry
+            .flags
+            .contains(InterfaceFlags::IFF_UP | InterfaceFlags::IFF_RUNNING);
+        interface.loopback = entry.flags.contains(InterfaceFlags::IFF_LOOPBACK);
+        let Some(address) = entry.address else {
+            continue;
+        };
+        let v4 = address.as_sockaddr_in().map(|address| address.ip());
+        let v6 = address.as_sockaddr_in6().map(|address| address.ip());
+        interface.addresses.extend(v4.map(IpAddr::V4));
+        interface
+            .addresses
+            .extend(v6.filter(|ip| !ip.is_unicast_link_local()).map(IpAddr::V6));
+    }
+    Ok(interfaces)
+}

@@ -1,0 +1,231 @@
+//! A finding for every transport that UCX has.
+
+use std::{fs, io, path::Path};
+
+use ucs::config::Settings;
+
+use super::{
+    Finding, Status,
+    probe::{self, Denial, KilledBySeccomp, Mode, SIZES},
+};
+use crate::install::Installation;
+
+const ALLOW_ATTACH: &str = "allow process_vm_readv and process_vm_writev in the seccomp profile \
+                            (Docker: --cap-add SYS_PTRACE)";
+
+/// What a transport that this version lacks is to the user.
+#[derive(Clone, Copy)]
+enum Absent {
+    /// This one of ours does its work.
+    Replaced(&'static str),
+    /// It drives this hardware, whose presence this file or non-empty directory shows.
+    Drives(&'static str, Option<&'static str>),
+}
+
+const RDMA: Absent = Absent::Drives("an RDMA adapter", Some("/sys/class/infiniband"));
+
+const ABSENT: &[(&str, Absent)] = &[
+    ("sysv", Absent::Replaced("posix")),
+    ("knem", Absent::Replaced("cma")),
+    ("xpmem", Absent::Replaced("cma")),
+    ("rc", RDMA),
+    ("ud", RDMA),
+    ("dc", RDMA),
+    ("srd", RDMA),
+    ("gga", RDMA),
+    ("rdmacm", RDMA),
+    (
+        "cuda",
+        Absent::Drives("an NVIDIA GPU", Some("/dev/nvidiactl")),
+    ),
+    (
+        "gdr_copy",
+        Absent::Drives("a GDRCopy driver", Some("/dev/gdrdrv")),
+    ),
+    ("rocm", Absent::Drives("an AMD GPU", Some("/dev/kfd"))),
+    ("ze", Absent::Drives("an Intel GPU", None)),
+    ("gaudi", Absent::Drives("a Gaudi accelerator", None)),
+    (
+        "ugni",
+        Absent::Drives("a Cray Gemini or Aries adapter", Some("/dev/kgni0")),
+    ),
+];
+
+pub fn try_all(installation: &Installation, settings: &Settings) -> Vec<Finding> {
+    let trials = [
+        ("self", "self", Mode::Alone, "within a process"),
+        ("posix", "posix", Mode::Pair, "between two processes"),
+        (
+            "cma",
+            "posix,cma",
+            Mode::Attach,
+            "between two processes that can read each other",
+        ),
+        (
+            "tcp",
+            "tcp",
+            Mode::Pair,
+            "between two processes on loopback",
+        ),
+    ];
+    let tried = trials.into_iter().map(|(name, tls, mode, place)| {
+        match probe::trial(installation, mode, Some(tls)).map(|outcome| outcome.denial) {
+            Ok(None) => {
+                let (small, large) = (SIZES[0], SIZES[1] >> 20);
+                Finding::new(
+                    name,
+                    Status::Usable,
+                    format!("{small} B and {large} MiB {place}"),
+                )
+            }
+            Ok(Some(denial)) => explain(denial, &Restrictions::read(), settings.allow_ptrace),
+            Err(error) if mode == Mode::Attach && error.is::<KilledBySeccomp>() => {
+                Finding::new(name, Status::Error, error.to_string())
+                    .fix(format!("{ALLOW_ATTACH}, or set UCX_TLS=^cma"))
+            }
+            Err(error) => Finding::new(name, Status::Error, format!("{error:#}"))
+                .fix("mend what the message or a check below names"),
+        }
+    });
+    tried
+        .chain(ABSENT.iter().map(|&(name, kind)| absent(name, kind)))
+        .collect()
+}
+
+/// What two local processes get with the user's own `UCX_TLS`.
+pub fn selection(installation: &Installation) -> Finding {
+    const NAME: &str = "selection";
+    match probe::trial(installation, Mode::Pair, None) {
+        Ok(outcome) => {
+            let chosen = format!("local peers use {}", outcome.transports.join(", "));
+            let status = if outcome.messages.is_empty() {
+                Status::Ok
+            } else {
+                Status::Warning
+            };
+            Finding::new(
+                NAME,
+                status,
+                [vec![chosen], outcome.messages].concat().join("; "),
+            )
+        }
+        Err(error) => Finding::new(NAME, Status::Error, format!("{error:#}"))
+            .fix("let UCX_TLS include a usable transport, or unset it"),
+    }
+}
+
+fn absent(name: &'static str, kind: Absent) -> Finding {
+    let finding = |more| {
+        Finding::new(
+            name,
+            Status::Unavailable,
+            format!("not in this rucx; {more}"),
+        )
+    };
+    let shows = |sign: &Path| match fs::read_dir(sign) {
+        Ok(mut entries) => entries.next().is_some(),
+        Err(_) => sign.exists(),
+    };
+    match kind {
+        Absent::Replaced(ours) => finding(format!("{ours} does its work")),
+        Absent::Drives(device, None) => finding(format!("it needs {device}")),
+        Absent::Drives(device, Some(sign)) if shows(sign.as_ref()) => {
+            finding(format!("this machine has {device}")).fix("use stock UCX for jobs that need it")
+        }
+        Absent::Drives(device, _) => finding(format!("it needs {device}, and none is here")),
+    }
+}
+
+/// What the kernel says about limits on this process.
+struct Restrictions {
+    seccomp: bool,
+    /// `kernel.yama.ptrace_scope`, or 0 without Yama.
+    yama: u8,
+}
+
+impl Restrictions {
+    fn read() -> Self {
+        let read = |path| fs::read_to_string(path).unwrap_or_default();
+        Self {
+            seccomp: read("/proc/self/status")
+                .lines()
+                .any(|line| line == "Seccomp:\t2"),
+            yama: read("/proc/sys/kernel/yama/ptrace_scope")
+                .trim()
+                .parse()
+                .unwrap_or(0),
+        }
+    }
+}
+
+fn explain(denial: Denial, restrictions: &Restrictions, allow_ptrace: bool) -> Finding {
+    let Restrictions { seccomp, yama } = *restrictions;
+    let (cause, fix) = match denial {
+        Denial {
+            even_to_itself: true,
+            ..
+        } if seccomp => ("a seccomp filter denies", ALLOW_ATTACH),
+        Denial {
+            even_to_itself: true,
+            ..
+        } => (
+            "the kernel lacks",
+            "use a kernel with CONFIG_CROSS_MEMORY_ATTACH",
+        ),
+        Denial {
+            dumpable: false, ..
+        } => (
+            "the process is undumpable, which rules out",
+            "make the program readable, with no setuid bit or file capability",
+        ),
+        _ if yama == 3 => (
+            "Yama (ptrace_scope 3) denies",
+            "boot with kernel.yama.ptrace_scope=1",
+        ),
+        _ if yama == 2 => (
+            "Yama (ptrace_scope 2) denies",
+            "sysctl kernel.yama.ptrace_scope=1",
+        ),
+        _ if yama == 1 && !allow_ptrace => (
+            "Yama (ptrace_scope 1) denies",
+            "set RUCX_ALLOW_PTRACE=y, or sysctl kernel.yama.ptrace_scope=0",
+        ),
+        _ => (
+            "the kernel denies",
+            "let the job's processes ptrace each other in the SELinux or AppArmor policy",
+        ),
+    };
+    let error = io::Error::from_raw_os_error(denial.errno);
+    let detail = format!("{cause} cross-memory attach: {error}; large messages go through posix");
+    Finding::new("cma", Status::Unavailable, detail).fix(fix)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_denial_is_blamed_on_what_can_cause_it() {
+        // Denied to itself, dumpable, seccomp, Yama, RUCX_ALLOW_PTRACE, and the words expected.
+        for (even_to_itself, dumpable, seccomp, yama, allow, words) in [
+            (true, true, true, 1, false, "seccomp"),
+            (true, true, false, 0, true, "CONFIG_CROSS_MEMORY_ATTACH"),
+            (false, false, true, 1, true, "undumpable"),
+            (false, true, true, 1, false, "RUCX_ALLOW_PTRACE=y"),
+            (false, true, true, 2, true, "ptrace_scope 2"),
+            (false, true, false, 3, true, "boot with"),
+            (false, true, true, 1, true, "AppArmor"),
+        ] {
+            let denial = Denial {
+                errno: libc::EPERM,
+                even_to_itself,
+                dumpable,
+            };
+            let finding = explain(denial, &Restrictions { seccomp, yama }, allow);
+            assert!(
+                format!("{finding:?}").contains(words),
+                "{finding:?} lacks {words}"
+            );
+        }
+    }
+}

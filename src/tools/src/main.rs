@@ -1,0 +1,95 @@
+//! The `rucx` command: runs programs on rucx, and explains what works on this machine.
+
+mod doctor;
+mod install;
+mod run;
+mod wheel;
+
+use std::{
+    ffi::OsString,
+    io::{self, Write},
+    path::PathBuf,
+    process::ExitCode,
+};
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+
+use install::Installation;
+
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (UCX 1.22.0 interface)");
+
+/// Runs programs that were built for UCX on rucx.
+#[derive(Parser)]
+#[command(version = VERSION)]
+enum Cli {
+    /// Run a command, such as mpirun or python, on rucx
+    Run {
+        /// Look for the program as Open MPI does; its daemons start ranks with this
+        #[arg(long, hide = true)]
+        rank: bool,
+        /// The program and its arguments
+        #[arg(required = true, trailing_var_arg = true)]
+        command: Vec<OsString>,
+    },
+    /// Try every transport on this machine, or say which UCX a program would load
+    Doctor {
+        /// A program or shared library to examine; it is not run
+        program: Option<PathBuf>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Switch a Python wheel that bundles its own UCX to rucx, or back
+    #[command(subcommand)]
+    Wheel(WheelAction),
+    /// One side of a trial by `rucx doctor`
+    #[command(hide = true)]
+    Probe { mode: doctor::probe::Mode },
+}
+
+#[derive(Subcommand)]
+enum WheelAction {
+    /// Replace the wheel's UCX with links to rucx, and keep the originals
+    Adopt(Package),
+    /// Put the wheel's own UCX back
+    Restore(Package),
+}
+
+#[derive(Args)]
+struct Package {
+    /// The installed package's name, such as nixl-cu12, or its directory
+    package: PathBuf,
+    /// The interpreter whose environment holds the named package [default: python3]
+    #[arg(long)]
+    python: Option<PathBuf>,
+}
+
+fn main() -> ExitCode {
+    execute(Cli::parse()).unwrap_or_else(|error| {
+        let closed = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
+        if !error.downcast_ref().is_some_and(closed) {
+            let _ = writeln!(io::stderr(), "rucx: {error:#}");
+        }
+        error
+            .downcast_ref()
+            .map_or(ExitCode::FAILURE, run::NotStarted::exit_code)
+    })
+}
+
+fn execute(cli: Cli) -> Result<ExitCode> {
+    let installation = Installation::of_this_program()?;
+    match cli {
+        Cli::Run { rank, command } => match run::exec(&installation, &command, rank)? {},
+        Cli::Doctor { program, json } => return doctor::run(&installation, program, json),
+        Cli::Wheel(WheelAction::Adopt(Package { package, python })) => wheel::adopt(
+            &installation,
+            &wheel::libraries(&package, python.as_deref())?,
+        )?,
+        Cli::Wheel(WheelAction::Restore(Package { package, python })) => {
+            wheel::restore(&wheel::libraries(&package, python.as_deref())?)?
+        }
+        Cli::Probe { mode } => doctor::probe::side(&installation, mode)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
