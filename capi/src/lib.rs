@@ -6,3 +6,6 @@
 #![allow(non_camel_case_types)]
 
 pub mod types;
+mod ucm;
+mod ucs;
+mod uct;

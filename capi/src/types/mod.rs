@@ -4,6 +4,8 @@
 //! uninitialised. Read and write them field by field under the mask, never through a reference.
 
 mod am;
+mod async_context;
+mod callbackq;
 mod compat;
 mod config;
 mod context;
@@ -12,24 +14,31 @@ mod datatype;
 mod device;
 mod endpoint;
 mod handles;
+mod linear_func;
 mod listener;
 mod memory;
 mod memory_type;
 mod request;
+mod stats;
 mod status;
 mod stream;
 mod tag;
 mod thread_mode;
+mod time;
+mod topo;
+mod ucm;
+mod uct;
 mod version;
 mod worker;
 
 pub use self::{
-    am::*, compat::*, config::*, context::*, cpu_set::*, datatype::*, device::*, endpoint::*,
-    handles::*, listener::*, memory::*, memory_type::*, request::*, status::*, stream::*, tag::*,
-    thread_mode::*, version::*, worker::*,
+    am::*, async_context::*, callbackq::*, compat::*, config::*, context::*, cpu_set::*,
+    datatype::*, device::*, endpoint::*, handles::*, linear_func::*, listener::*, memory::*,
+    memory_type::*, request::*, stats::*, status::*, stream::*, tag::*, thread_mode::*, time::*,
+    topo::*, ucm::*, uct::*, version::*, worker::*,
 };
 
-use libc::{sockaddr, sockaddr_storage, socklen_t};
+use libc::{intptr_t, off_t, sockaddr, sockaddr_storage, socklen_t, ssize_t, uintptr_t};
 use rucx_capi_macros::c_enum;
 use std::ffi::{c_char, c_int, c_uint, c_ulong, c_void};
 

@@ -1,0 +1,139 @@
+# `make help` lists the targets; docs/install.md describes the installed tree.
+
+# Recipes read paths from the environment, so that they may hold spaces and quotes.
+export PREFIX ?= /usr/local
+export DESTDIR ?=
+export CARGO_TARGET_DIR ?= target
+export RUCX_CLIENTS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rucx/clients
+export CC
+
+# release, quick (optimised, incremental, no LTO) or dev.
+PROFILE ?= release
+CARGO ?= cargo
+CBINDGEN_VERSION := 0.29.4
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+
+ARTIFACTS := "$$CARGO_TARGET_DIR"/$(PROFILE:dev=debug)
+DEST := "$$DESTDIR$$PREFIX"
+TOOLS := "$$RUCX_CLIENTS"/tools-venv/bin
+CBINDGEN := "$$RUCX_CLIENTS"/tools/bin/cbindgen
+PYTEST := $(TOOLS)/pytest compat-tests
+
+# The tree, as it lies under both build/ and PREFIX.
+CORE := lib/librucx.so.0
+FILTERS := $(foreach name,ucp uct ucs ucm ucs_signal,lib/lib$(name).so.0)
+PROGRAMS := $(if $(wildcard src/tools),bin/rucx)
+LINKS := $(FILTERS:.0=)
+DATA := $(shell find include -name '*.h') $(addprefix lib/,$(wildcard pkgconfig/*.pc)) \
+        $(patsubst pkgconfig/cmake/%,lib/cmake/ucx/%,$(wildcard pkgconfig/cmake/*))
+TREE := $(CORE) $(FILTERS) $(PROGRAMS) $(LINKS) $(DATA)
+
+.DELETE_ON_ERROR:
+.PHONY: all cargo-build install uninstall dist demo headers docs lint test soak test-mpi4py \
+        bench microbench fuzz clean help clients tools cbindgen
+
+all: $(TREE:%=build/%) ## Build the libraries, headers and tools into build/
+
+cargo-build:
+	$(CARGO) build --profile $(PROFILE) -p rucx-capi $(PROGRAMS:bin/%=-p %)
+
+# `install -C` leaves an unchanged file alone, and never writes into one that a process has mapped.
+build/$(CORE): cargo-build
+	@install -CD $(ARTIFACTS)/librucx.so $@
+
+build/bin/%: cargo-build
+	@install -CD $(ARTIFACTS)/$* $@
+
+# Each library needs those below it, as in UCX.
+build/lib/libucs.so.0: build/lib/libucm.so.0
+build/lib/libuct.so.0 build/lib/libucs_signal.so.0: build/lib/libucs.so.0 build/lib/libucm.so.0
+build/lib/libucp.so.0: build/lib/libuct.so.0 build/lib/libucs.so.0 build/lib/libucm.so.0
+$(FILTERS:%=build/%): build/$(CORE) capi/tools/link-filter
+	@capi/tools/link-filter $@ build/$(CORE) $(filter build/lib/libuc%,$^)
+
+$(LINKS:%=build/%): | build/$(CORE)
+	@ln -sf $(@F).0 $@
+
+build/include/%: include/%
+	@install -D -m 644 $< $@
+
+build/lib/pkgconfig/%: pkgconfig/%
+	@install -D -m 644 $< $@
+
+build/lib/cmake/ucx/%: pkgconfig/cmake/%
+	@install -D -m 644 $< $@
+
+# Under sudo, install what the user built: root seldom has cargo, and must not come to own target/.
+install: $(if $(SUDO_USER),,all) ## Install under PREFIX (default /usr/local), staged in DESTDIR
+	@for file in $(TREE); do \
+	    test -e build/$$file || { echo "build/$$file is missing; run make first" >&2; exit 1; }; done
+	@set -e; for file in $(CORE) $(FILTERS) $(PROGRAMS); do install -D build/$$file $(DEST)/$$file; done
+	@set -e; for file in $(DATA); do install -D -m 644 build/$$file $(DEST)/$$file; done
+	@set -e; for link in $(LINKS); do ln -sf $${link##*/}.0 $(DEST)/$$link; done
+	@printf 'Installed rucx %s in %s\n' $(VERSION) $(DEST)
+
+uninstall: ## Remove what install wrote, and the directories that this leaves empty
+	@test -f $(DEST)/$(CORE) || { printf 'rucx is not installed in %s\n' $(DEST) >&2; exit 1; }
+	@cd $(DEST) && rm -f $(TREE) && for directory in $(sort $(dir $(TREE))); do \
+	    test ! -d $$directory || rmdir -p --ignore-fail-on-non-empty $$directory; done
+
+dist: ## Pack the committed source into dist/
+	@mkdir -p dist
+	git archive --prefix=rucx-$(VERSION)/ -o dist/rucx-$(VERSION).tar.gz HEAD
+
+demo: all ## Show latency and bandwidth between two processes, and an MPI job if there is an MPI
+	@examples/demo build
+
+headers: cbindgen ## Regenerate include/ from capi/
+	python3 capi/tools/headers.py --cbindgen $(CBINDGEN)
+
+docs: clients ## Regenerate docs/functions.md
+	python3 capi/tools/functions.py "$$RUCX_CLIENTS"
+
+lint: tools ## Check formatting, lints and types
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+	$(TOOLS)/ruff check
+	$(TOOLS)/ruff format --check
+	$(TOOLS)/mypy
+
+test: clients cbindgen lint all ## Fetch the clients and run all but the long tests
+	python3 capi/tools/headers.py --cbindgen $(CBINDGEN) --check
+	python3 capi/tools/functions.py "$$RUCX_CLIENTS" --check
+	$(CARGO) test --locked --workspace
+	RUSTFLAGS="--cfg loom" $(CARGO) test --locked --target-dir "$$CARGO_TARGET_DIR"/loom \
+	    -p rucx-ucs -p rucx-uct --lib loom
+	$(PYTEST) -m "not soak and not mpi4py" $(PYTEST_ARGS)
+
+soak: clients all ## Run the long tests
+	$(PYTEST) -m soak $(PYTEST_ARGS)
+
+test-mpi4py: clients all ## Run mpi4py's own suite
+	$(PYTEST) -m mpi4py $(PYTEST_ARGS)
+
+bench: clients all ## Compare with UCX 1.22; options go in BENCH_ARGS
+	$(TOOLS)/python benches/run.py $(BENCH_ARGS)
+
+microbench: ## Time the in-process parts
+	$(CARGO) bench --locked --workspace
+
+fuzz: ## Fuzz the parsers; options go in FUZZ_ARGS
+	fuzz/run $(FUZZ_ARGS)
+
+clean: ## Remove everything that was built
+	rm -rf build dist
+	$(CARGO) clean
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-12s %s\n", $$1, $$2 }' Makefile
+
+clients:
+	compat-tests/fetch-clients
+
+tools:
+	compat-tests/fetch-clients tools
+
+# The version is pinned because include/ must match its output.
+cbindgen:
+	@test "$$($(CBINDGEN) --version 2>/dev/null)" = "cbindgen $(CBINDGEN_VERSION)" || \
+	    $(CARGO) install --locked --debug --root "$$RUCX_CLIENTS"/tools cbindgen@$(CBINDGEN_VERSION)

@@ -1,0 +1,6 @@
+//! The exports of `libucs`, as far as clients import them.
+
+mod async_context;
+mod log;
+mod memory_type;
+mod status;
