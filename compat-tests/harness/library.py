@@ -1,0 +1,49 @@
+"""The two implementations under test."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.paths import RUCX_PREFIX, STOCK_PREFIX, require
+from harness.process import Command
+
+_VALGRIND = ["valgrind", "--quiet", "--error-exitcode=99", "--fair-sched=yes"]
+
+
+@dataclass(frozen=True)
+class Library:
+    """Stock UCX 1.22, named "ucx", or "rucx"."""
+
+    name: str
+    prefix: Path
+    valgrind: bool = False
+
+    @classmethod
+    def find(cls, name: str, *, valgrind: bool = False) -> "Library":
+        if name == "rucx":
+            require(RUCX_PREFIX / "lib/librucx.so.0", "make")
+            return cls(name, RUCX_PREFIX, valgrind)
+        require(STOCK_PREFIX / "lib/libucp.so.0")
+        return cls(name, STOCK_PREFIX)
+
+    @property
+    def is_rucx(self) -> bool:
+        return self.name == "rucx"
+
+    def command(self, *argv: str | Path | int, valgrind: bool = True) -> Command:
+        """Runs a program from `compile_c` on this library.
+
+        `valgrind=False` exempts it from `--valgrind`.
+        """
+        checker = _VALGRIND if self.valgrind and valgrind else []
+        path = f"LD_LIBRARY_PATH={self.prefix / 'lib'}"
+        return ["env", path, self._expectation, *checker, *argv]
+
+    def client_command(self, *argv: str | Path | int) -> Command:
+        """Runs a real client as its users would: by `rucx run`, or on the UCX that it came with."""
+        launcher: Command = [self.prefix / "bin/rucx", "run", "--"] if self.is_rucx else []
+        return ["env", self._expectation, *launcher, *argv]
+
+    @property
+    def _expectation(self) -> str:
+        """What mapped.h checks."""
+        return f"EXPECTED_LIBRARY={self.name}"
