@@ -19,6 +19,9 @@ from generated import REPO, SOURCES, publish
 TEMPLATES = REPO / "capi/headers"
 INCLUDE = REPO / "include"
 
+# The types that have only a typedef in UCX. C++ mangles that name, so here it is also the tag.
+UNTAGGED = r"\w+_t|ucp_req_attr_field"
+
 # Rust has no packed enum and no union without members.
 CORRECTIONS = {
     "enum ucs_status_t {": "enum __attribute__((packed)) ucs_status_t {",
@@ -53,11 +56,8 @@ def run_cbindgen(cbindgen: str, path: Path) -> str:
 
 
 def polish(code: str) -> str:
-    # UCX leaves some types without a tag. C++ then mangles the typedef's name, so those get
-    # that name as their tag too.
-    code = re.sub(r"(?ms)^((?:struct|enum) (\w+_t) \{.*?^\});", r"typedef \1 \2;", code)
-    code = re.sub(r"(?<!typedef )\b(?:struct|enum) (\w+_t)\b", r"\1", code)
-    code = re.sub(r"typedef (?:struct|enum) (\w+_t)\b(?! \{)", r"typedef \1", code)
+    code = re.sub(rf"(?ms)^((?:struct|enum) ({UNTAGGED}) \{{.*?^\}});", r"typedef \1 \2;", code)
+    code = re.sub(rf"\b(?:struct|enum) ({UNTAGGED})\b(?! \{{)", r"\1", code)
     # Every other typedef joins the definition that it names.
     for line, kind, name in re.findall(r"(\n\ntypedef (\w+ \w+) (\w+);)", code):
         code, joined = re.subn(rf"(?ms)^({kind} \{{.*?^\}});", rf"typedef \1 {name};", code)

@@ -891,12 +891,12 @@ typedef enum ucp_op_attr_t {
 } ucp_op_attr_t;
 
 /** Bits of `ucp_request_attr_t.field_mask`, each named after the field that it selects. */
-enum ucp_req_attr_field {
+typedef enum ucp_req_attr_field {
     UCP_REQUEST_ATTR_FIELD_INFO_STRING = (1 << 0),
     UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE = (1 << 1),
     UCP_REQUEST_ATTR_FIELD_STATUS = (1 << 2),
     UCP_REQUEST_ATTR_FIELD_MEM_TYPE = (1 << 3),
-};
+} ucp_req_attr_field;
 
 /** Reports the end of a send, put, get, atomic operation, flush or close. */
 typedef void (*ucp_send_nbx_callback_t)(void *request, ucs_status_t status, void *user_data);
