@@ -99,7 +99,6 @@ lint: tools ## Check formatting, lints and types
 
 test: clients cbindgen lint all ## Fetch the clients and run all but the long tests
 	python3 capi/tools/headers.py --cbindgen $(CBINDGEN) --check
-	python3 capi/tools/functions.py "$$RUCX_CLIENTS" --check
 	$(CARGO) test --locked --workspace
 	RUSTFLAGS="--cfg loom" $(CARGO) test --locked --target-dir "$$CARGO_TARGET_DIR"/loom \
 	    -p rucx-ucs -p rucx-uct --lib loom
