@@ -1,0 +1,51 @@
+/* One buffer to send from and one to receive into, and the checks on what arrives.
+ *
+ * Every rank holds the same bytes to send. A stamp replaces the first and the last eight bytes of
+ * a message, and is what the timed part checks. */
+#ifndef PAYLOAD_H
+#define PAYLOAD_H
+
+#include <stdint.h>
+#include <string.h>
+
+#include "team.h"
+
+extern struct payload {
+    char *out, *in;
+    size_t size;
+    uint64_t sent;     /* The stamp in `out`. */
+    uint64_t expected; /* The stamp that the next arrival must carry. */
+} payload;
+
+void payload_open(size_t size);
+/* Overwrites `in`, so that only bytes that arrive later can pass a check. */
+void payload_poison(void);
+/* Dies unless `buffer` holds what `out` does, but with `stamp`. */
+void payload_verify(const char *buffer, uint64_t stamp);
+
+static inline void payload_stamp(char *buffer, uint64_t stamp)
+{
+    size_t size = payload.size;
+    if (size >= 16) memcpy(buffer + size - 8, &stamp, 8);
+    if (size >= 8)
+        memcpy(buffer, &stamp, 8);
+    else if (size > 0)
+        buffer[0] = stamp;
+}
+
+static inline void payload_check_stamp(const char *buffer, uint64_t stamp)
+{
+    size_t size = payload.size;
+    bool good = size >= 8 ? !memcmp(buffer, &stamp, 8) : size == 0 || buffer[0] == (char)stamp;
+    if (size >= 16) good &= !memcmp(buffer + size - 8, &stamp, 8);
+    if (!good) die("a message of %zu bytes lacks stamp %lu", size, (unsigned long)stamp);
+}
+
+/* To be called once for each message that has been received into `in`. */
+static inline void payload_arrived(size_t length)
+{
+    if (length != payload.size) die("received %zu bytes of %zu", length, payload.size);
+    payload_check_stamp(payload.in, payload.expected);
+}
+
+#endif

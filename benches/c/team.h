@@ -1,0 +1,44 @@
+/* The processes of one benchmark. They coordinate through a shared page of their own, never
+ * through the library that is being measured. */
+#ifndef TEAM_H
+#define TEAM_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <sys/types.h>
+
+enum { TEAM_MAX_RANKS = 256, TEAM_NOTE_SIZE = 8192 };
+
+extern struct team {
+    int rank;
+    int size;
+    int active;             /* Ranks below this take part in rounds; the others stay blocked. */
+    bool crowded;           /* More ranks run than there are cores, so waiting must yield. */
+    void (*progress)(void); /* Called while a rank waits for the others. */
+} team;
+
+/* Each rank has one note of each kind, which the others may read after the next meeting. */
+enum team_note { NOTE_ADDRESS, NOTE_CASE, NOTE_ROUND, NOTE_KINDS };
+
+__attribute__((noreturn, format(printf, 1, 2))) void die(const char *format, ...);
+double now(void);
+
+/* Makes the shared page and returns a descriptor for it. */
+int team_create(int size);
+/* Forks the other ranks and returns in each. If one fails, all end. */
+int team_fork(int size);
+/* Maps the shared page and pins this rank. */
+void team_join(int page, int rank, int size, int active);
+/* Waits for the forked ranks. */
+void team_leave(void);
+
+void team_meet(void);
+void team_meet_all(void);
+void team_block(void);
+void team_wake(int rank);
+void *team_note(enum team_note kind, int rank);
+pid_t team_pid(int rank);
+/* The sum of `value` over the active ranks. */
+double team_sum(double value);
+
+#endif

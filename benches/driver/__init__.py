@@ -1,0 +1,1 @@
+"""The driver behind `make bench`. docs/performance.md describes the method."""

@@ -1,0 +1,67 @@
+"""The driver's arithmetic and its proof of the library. Nothing here depends on a timing."""
+
+from dataclasses import replace
+
+import pytest
+
+from driver import catalogue, record
+from driver.cliffs import cliffs
+from driver.model import Outcome, Probe, Setup
+from driver.runner import Runner
+from harness import Library
+
+ROWS = {row.name: row for group in catalogue.groups() for row in group}
+PAGE = "before\n<!-- figures: begin -->\nstale\n<!-- figures: end -->\nafter\n"
+SPEED, GROWTH = "shm tag latency 8 B", "shm peer-error latency 8 B"
+
+
+def outcomes(speed, growth):
+    return [
+        Outcome(ROWS[SPEED], {"rucx": [1.0], "UCX": [speed]}),
+        Outcome(ROWS[GROWTH], {"rucx": [growth], "normal": [1.0]}),
+    ]
+
+
+def test_the_ratio_pairs_rounds_and_faces_the_best_baseline():
+    samples = {"rucx": [1, 3, 3], "UCX": [5, 15, 15], "Open MPI shm": [2, 3, 6]}
+    assert Outcome(ROWS["mpi latency 8 B"], samples).ratio == 2
+
+
+def test_verdicts():
+    assert [each.verdict for each in outcomes(1.2, 1.1)] == ["met", "met"]
+    assert [each.verdict for each in outcomes(1.19, 1.11)] == ["missed", "missed"]
+    assert Outcome(ROWS["shm multi latency 8 B"], {"rucx": [1], "UCX": [0.97]}).verdict == "met"
+    assert Outcome(ROWS[SPEED], {"rucx": [1], "UCX": [9]}, {"rucx": "ended"}).verdict == "failed"
+
+
+def test_a_run_is_held_against_the_recorded_page():
+    page = record.with_figures(PAGE, outcomes(2.0, 1.0))
+    assert record.with_figures(page, outcomes(2.0, 1.0)) == page
+    assert page.startswith("before\n")
+    assert page.endswith("\nafter\n")
+    recorded = record.recorded_ratios(page)
+    assert recorded == {SPEED: 2.0, GROWTH: 1.0}
+    assert record.regressions(recorded, outcomes(1.91, 1.04)) == []
+    assert len(record.regressions(recorded, outcomes(1.89, 1.06))) == 2
+
+
+def test_a_cliff_is_a_time_that_outgrows_the_size():
+    times = {"4 KiB": 1.0, "8 KiB": 2.0, "8193 B": 4.0}
+    [cliff] = cliffs(
+        [
+            Outcome(ROWS[f"sweep shm latency {size}"], {"rucx": [time], "UCX": [1.0]})
+            for size, time in times.items()
+        ]
+    )
+    assert "8192 to 8193" in cliff.row.name
+    assert cliff.verdict == "missed"
+
+
+@pytest.mark.parametrize("claimed", ["ucx", "rucx"])
+def test_a_row_fails_on_the_wrong_library(claimed):
+    probe = Probe(Setup(), "tag_lat", 8, milliseconds=0)
+    row = replace(ROWS[SPEED], subject=probe, baselines={}, rounds=1)
+    with Runner(Library(claimed, Library.find("ucx").prefix), []) as runner:
+        [outcome] = runner.run([row], lambda row: None)
+    assert outcome.failed == (claimed == "rucx")
+    assert ("mapped" in outcome.errors.get("rucx", "")) == (claimed == "rucx")
