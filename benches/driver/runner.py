@@ -12,12 +12,6 @@ from driver.team import Team, TeamError
 from harness import Command, Library, Namespace
 
 _MPIRUN = [f"{OPEN_MPI}/bin/mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-    OPEN_MPI / "bin/mpirun",
-    "--allow-run-as-root",
-    "--oversubscribe",
-    "--bind-to",
-    "none",
-]
 _CONFINE = [
     "prlimit",
     "--nofile=1024",
