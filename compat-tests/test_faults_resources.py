@@ -1,0 +1,84 @@
+"""Memory and descriptors: bounded, given back, and survivable when they run out."""
+
+import pytest
+
+from faults.plugin import KIB, MIB, each_lane
+
+pytest_plugins = ["faults.plugin"]
+
+# What resident size moves by for other reasons, such as code that runs for the first time.
+NOISE = 512 * KIB
+
+
+@each_lane
+def test_running_out_of_descriptors(scenarios, lane):
+    outcome = scenarios.run("exhausted", lane=lane, valgrind=False)
+    assert any("RLIMIT_NOFILE" in line for line in outcome.log)
+    assert len(outcome.log) < 10
+    assert outcome["cpu_share"] < 0.1
+
+
+@each_lane
+@pytest.mark.parametrize(
+    ("length", "count"), [(8, 100_000), (200, 40_000), (1000, 10_000), (4100, 3000)]
+)
+def test_unexpected_messages_cost_little_and_are_given_back(scenarios, lane, length, count):
+    outcome = scenarios.run("unexpected", lane=lane, length=length, count=count, valgrind=False)
+    assert outcome["held_bytes"] <= count * (1.2 * length + 128) + NOISE
+    assert outcome["kept_bytes"] <= 2 * MIB
+
+
+@each_lane
+@pytest.mark.parametrize(("setting", "budget"), [(None, 16 * MIB), ("1M", MIB)])
+def test_past_the_budget_only_headers_pile_up(scenarios, lane, setting, budget):
+    count, env = 20_000, {"RUCX_EAGER_BUDGET": setting}
+    outcome = scenarios.run(
+        "unexpected", lane=lane, length=4000, count=count, env=env, valgrind=False
+    )
+    assert outcome["held_bytes"] <= 1.2 * budget + count * 128 + NOISE
+
+
+@each_lane
+def test_receiving_the_last_of_many_sends_first_finishes(scenarios, lane):
+    env = {"RUCX_EAGER_BUDGET": "1M"}
+    scenarios.run("unexpected", lane=lane, length=4000, count=5000, last_first=1, env=env)
+
+
+@each_lane
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"error_mode": 1}, {"listener": 1}],
+    ids=["address", "address_in_peer_error_mode", "listener"],
+)
+def test_2000_connections_leave_both_sides_flat(scenarios, lane, options):
+    outcome = scenarios.run("cycles", lane=lane, cycles=2000, valgrind=False, **options)
+    assert len(outcome.values("grown_bytes")) == 2
+    assert outcome["grown_descriptors"] <= 0
+    assert outcome["grown_bytes"] < 256 * KIB
+
+
+def test_a_worker_alone_is_under_1_mib(scenarios):
+    assert scenarios.run("lone_worker", valgrind=False)["worker_bytes"] < MIB
+
+
+def test_128_unprivileged_ranks_are_under_4_mib_each(scenarios):
+    outcome = scenarios.run("all_to_all", ranks=128, deadline=100, timeout=120, valgrind=False)
+    assert len(outcome.values("rank_bytes")) == 128
+    assert outcome.lanes == {"posix"}
+    assert outcome["rank_bytes"] < 4 * MIB
+
+
+@pytest.mark.parametrize("workers", [1000, pytest.param(100_000, marks=pytest.mark.soak)])
+def test_an_unused_endpoint_is_under_512_bytes_and_has_no_descriptor(scenarios, workers):
+    count = 100_000
+    outcome = scenarios.run(
+        "unused_endpoints", endpoints=count, workers=workers, timeout=300, valgrind=False
+    )
+    assert outcome["grown_bytes"] / count < 512
+    assert outcome["grown_descriptors"] == 0
+
+
+@pytest.mark.parametrize("length", [MIB, 16 * MIB + 1])
+@pytest.mark.parametrize("error_mode", [0, 1], ids=["no_error_mode", "peer_error_mode"])
+def test_a_receiver_finishes_while_its_sender_computes(scenarios, length, error_mode):
+    scenarios.run("busy_sender", length=length, error_mode=error_mode)
