@@ -2,7 +2,7 @@
 
 use std::{
     env,
-    ffi::{CStr, CString, OsStr},
+    ffi::{CStr, OsStr},
     mem,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
@@ -14,15 +14,6 @@ pub(crate) fn name() -> String {
     // SAFETY: the length leaves the buffer's last byte zero.
     unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len() - 1) };
     text(&name)
-}
-
-/// Whether this host's name matches a shell pattern.
-pub(super) fn name_matches(pattern: &str) -> bool {
-    let (Ok(pattern), Ok(name)) = (CString::new(pattern), CString::new(name())) else {
-        return false;
-    };
-    // SAFETY: both are C strings.
-    unsafe { libc::fnmatch(pattern.as_ptr(), name.as_ptr(), libc::FNM_CASEFOLD) == 0 }
 }
 
 /// The directory above the one that this code was loaded from.

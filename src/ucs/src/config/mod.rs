@@ -14,6 +14,8 @@ mod ignored;
 mod names;
 mod settings;
 mod source;
+#[cfg(test)]
+mod tests;
 mod value;
 
 use std::{
@@ -72,7 +74,7 @@ impl Survey {
             mut warnings,
         } = sources;
         let mut config = Config::default();
-        let mut overrides = Vec::new();
+        let (mut overrides, mut unknown) = (Vec::new(), Vec::new());
         for given in assignments {
             let plain = env_prefix.and_then(|p| given.name.strip_prefix(p)?.strip_prefix('_'));
             if names::is_real(&given.name) {
@@ -83,7 +85,10 @@ impl Survey {
                     ..given
                 });
             } else {
-                warnings.extend(names::complaint(&given, plain));
+                // The working directory is often the home directory, whose file is then read twice.
+                let complaint = names::complaint(&given, plain);
+                warnings.extend(complaint.filter(|_| !unknown.contains(&given.name)));
+                unknown.push(given.name);
             }
         }
         overrides.into_iter().for_each(|given| config.assign(given));
@@ -125,7 +130,7 @@ impl Config {
     /// nothing has changed.
     pub fn modify(&mut self, name: &str, value: &str) -> Result<()> {
         let name = names::from_program(name).map_err(|e| Status::INVALID_PARAM.because(e))?;
-        if name == LOG_FILE {
+        if name == LOG_FILE && value != self.value(LOG_FILE).unwrap_or_default() {
             return Err(Status::INVALID_PARAM
                 .because("UCX_LOG_FILE can be set in the environment or in ucx.conf only"));
         }
@@ -216,20 +221,23 @@ impl Config {
         self.given.push(given);
     }
 
-    /// Derives `settings` from `given`, and returns a line for each bad value.
+    /// Derives `settings` from `given`. Drops each bad value, and returns a line for it.
     fn apply(&mut self) -> Vec<String> {
         let mut errors = Vec::new();
         self.settings = Settings::default();
         for setting in TABLE {
-            let given = self.given.iter().find(|given| given.name == setting.name);
-            if let Some(Assignment {
-                name,
-                value,
-                origin,
-            }) = given
-                && (setting.is_list || !value.is_empty())
-                && let Err(cause) = (setting.apply)(&mut self.settings, value)
+            if let Some(at) = self
+                .given
+                .iter()
+                .position(|given| given.name == setting.name)
+                && (setting.is_list || !self.given[at].value.is_empty())
+                && let Err(cause) = (setting.apply)(&mut self.settings, &self.given[at].value)
             {
+                let Assignment {
+                    name,
+                    value,
+                    origin,
+                } = self.given.remove(at);
                 errors.push(format!(
                     "bad value '{value}' for {name} in {origin}: {cause}"
                 ));

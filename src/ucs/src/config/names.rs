@@ -58,8 +58,8 @@ pub(super) fn complaint(given: &Assignment, plain: Option<&str>) -> Option<Strin
     let near = match name.strip_prefix("UCX_") {
         Some(rest) if LOCATIONS.split(' ').any(|location| location == rest) => return None,
         Some(_) => nearest(name),
-        // Scripts around rucx have variables of their own.
-        None if name.starts_with("RUCX_") => Some(nearest(name)?),
+        // Scripts around rucx have variables of their own, so only a near miss is reported.
+        None if name.starts_with("RUCX_") => Some(nearest_of(name, used())?),
         None if name.contains("_UCX_") || given.origin == Origin::Environment => return None,
         None => nearest(name),
     };
@@ -73,17 +73,24 @@ pub(super) fn complaint(given: &Assignment, plain: Option<&str>) -> Option<Strin
     ))
 }
 
-/// Compares without `UCX_` or `RUCX_`, which would make all short names look alike.
+fn used() -> impl Iterator<Item = String> {
+    settings::TABLE
+        .iter()
+        .map(|setting| setting.name.to_owned())
+}
+
 fn nearest(name: &str) -> Option<String> {
+    nearest_of(name, used().chain(ignored::names()))
+}
+
+/// Compares without `UCX_` or `RUCX_`, which would make all short names look alike.
+fn nearest_of(name: &str, known: impl Iterator<Item = String>) -> Option<String> {
     fn stem(name: &str) -> &str {
         name.strip_prefix("UCX_")
             .or(name.strip_prefix("RUCX_"))
             .unwrap_or(name)
     }
-    let used = settings::TABLE
-        .iter()
-        .map(|setting| setting.name.to_owned());
-    let all: Vec<_> = used.chain(ignored::names()).collect();
-    let near = suggest(stem(name), all.iter().map(|known| stem(known)))?;
-    all.iter().find(|known| stem(known) == near).cloned()
+    let known: Vec<_> = known.collect();
+    let near = suggest(stem(name), known.iter().map(|known| stem(known)))?;
+    known.iter().find(|known| stem(known) == near).cloned()
 }

@@ -2,7 +2,9 @@
 
 use std::{ops::RangeInclusive, path::PathBuf, time::Duration};
 
-use super::value::{self, AllowList, Amount, Parsed};
+use super::value::{self, AllowList, Parsed};
+
+const KEEPIDLE: Duration = Duration::from_secs(10);
 
 /// The values that the other layers read.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -47,7 +49,7 @@ impl Default for Settings {
             rndv_thresh_intra: None,
             rndv_thresh_inter: None,
             tcp_port_range: None,
-            tcp_keepidle: Some(Duration::from_secs(10)),
+            tcp_keepidle: Some(KEEPIDLE),
             tcp_keepintvl: Duration::from_secs(2),
             tcp_keepcnt: 5,
             tcp_sndbuf: None,
@@ -130,14 +132,12 @@ pub(super) static TABLE: &[Setting] = &[
         doc: "The silence on a TCP connection after which the peer is probed; inf never probes.",
         is_list: false,
         apply: |s, text| {
-            match text.eq_ignore_ascii_case("off") {
-                true => s.tcp_keepidle = None,
-                false => match value::time(text)? {
-                    Amount::Auto => {}
-                    Amount::Inf => s.tcp_keepidle = None,
-                    Amount::Of(time) => s.tcp_keepidle = Some(time),
-                },
-            }
+            let text = if text.eq_ignore_ascii_case("off") {
+                "inf"
+            } else {
+                text
+            };
+            s.tcp_keepidle = value::time(text)?.finite(KEEPIDLE);
             Ok(())
         },
     },
@@ -221,11 +221,12 @@ pub(super) static TABLE: &[Setting] = &[
         doc: "The directories in which peers from other network namespaces find this process.",
         is_list: true,
         apply: |s, text| {
-            s.shm_dirs = value::items(text).map(PathBuf::from).collect();
-            match s.shm_dirs.iter().all(|path| path.is_absolute()) && !text.contains(":/") {
-                true => Ok(()),
-                false => Err("expected absolute paths, separated by commas".into()),
+            let joins_paths = |path: &str| [":/", ";/", " /"].iter().any(|at| path.contains(at));
+            if value::items(text).any(|path| !path.starts_with('/') || joins_paths(path)) {
+                return Err("expected absolute paths, separated by commas".into());
             }
+            s.shm_dirs = value::items(text).map(PathBuf::from).collect();
+            Ok(())
         },
     },
     Setting {

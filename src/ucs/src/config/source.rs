@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{host, settings, value::unquote};
+use super::{settings, value::unquote};
 
 /// The largest file that is read. All of UCX's settings with their comments take a fifth of it.
 const MAX_FILE: u64 = 1 << 20;
@@ -128,9 +128,6 @@ impl Sources {
                 Err(cause) => return self.errors.push(format!("{}: {cause}", origin())),
             };
             match (name.as_str(), section) {
-                (_, Section::OtherHost) => {}
-                ("HOST NAME", _) if host::name_matches(value) => {}
-                ("HOST NAME", _) => section = Section::OtherHost,
                 ("CPU VENDOR" | "CPU MODEL" | "PRODUCT NAME", _) => section = Section::Hardware,
                 _ if !name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'_') => {
                     return self.errors.push(format!(
@@ -158,8 +155,7 @@ impl Sources {
 #[derive(Clone, Copy)]
 enum Section {
     Applies,
-    OtherHost,
-    /// UCX ships such sections to tune its own protocols.
+    /// It tests the CPU or the product name. UCX ships such sections to tune its own protocols.
     Hardware,
 }
 
@@ -174,7 +170,8 @@ fn parse_line(line: &str) -> Result<Line<'_>, &'static str> {
         return Err("holds a NUL byte; save the file as UTF-8");
     }
     let line = without_comment(line.trim_start_matches('\u{feff}')).trim();
-    if line.is_empty() {
+    // `ucx_info -f -a`, whose output people save as ucx.conf, marks retired names in this way.
+    if line.is_empty() || line.ends_with(" (deprecated)") {
         Ok(Line::Blank)
     } else if line.starts_with('[') {
         line.ends_with(']')
