@@ -23,7 +23,13 @@ pub struct Dependency {
 pub fn can_load(program: &Path) -> Result<bool> {
     let status = run(loader()?.arg("--verify").arg(program))?.status;
     // The loader gives 2 for a file that names no interpreter, as a library does.
-    Ok(matches!(status.code(), Some(0 | 2)))
+    // So does a static PIE, for which the listing is this remark alone.
+    let is_static =
+        |listing: Vec<Dependency>| listing.iter().any(|d| d.name == "statically linked");
+    Ok(match status.code() {
+        Some(2) => !is_static(dependencies(program, &[("LD_PRELOAD", "".into())])?),
+        code => code == Some(0),
+    })
 }
 
 /// Everything that `program` would load at its start, with `variables` added to ours.
