@@ -1,0 +1,96 @@
+"""The C tests of the UCP interface in ucp/: each case, over each of its links, on each library."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from harness import STOCK_PREFIX, Process
+
+SOURCES = Path(__file__).with_name("ucp")
+SHARED = [SOURCES.parent / "support", SOURCES / "common"]
+MARKS = {
+    "rucx_only": pytest.mark.rucx_only("listed in docs/differences.md"),
+    "soak": pytest.mark.soak,
+}
+
+
+def cases() -> Iterator[object]:
+    """Reads `CASE(name, label, ...)`. A label is a mark, a link, or `scripted` for a test below."""
+    for source in sorted(SOURCES.glob("*.c")):
+        for arguments in re.findall(r"^CASE\(([^)]*)\)", source.read_text(), re.MULTILINE):
+            name, *labels = re.findall(r"\w+", arguments)
+            if "scripted" in labels:
+                continue
+            marks = [MARKS[label] for label in labels if label in MARKS]
+            for link in [label for label in labels if label not in MARKS] or [None]:
+                identifier = "-".join(filter(None, [source.stem, name, link]))
+                yield pytest.param(source.stem, name, link, marks=marks, id=identifier)
+
+
+@pytest.fixture
+def run_case(compile_c, net):
+    includes = [f"-I{directory}" for directory in SHARED]
+    shared = compile_c.build(
+        *(source for directory in SHARED for source in sorted(directory.glob("*.c"))),
+        flags=[*includes, f"-I{STOCK_PREFIX}/include", "-r", "-nostdlib"],
+    )
+
+    def run(library, topic, case, *options, env=None):
+        program = compile_c(SOURCES / f"{topic}.c", shared, flags=[*includes, "-ldl"])
+        deadline = int(30 * Process.slowdown)
+        command = library.command(
+            program, case, f"library={library.name}", f"deadline={deadline}", *options
+        )
+        # Stock UCX takes 0.4 s to install its memory hooks, which no case needs.
+        settings = {} if library.is_rucx else {"UCX_MEM_EVENTS": "no"}
+        return net.run(command, env=settings | (env or {}), timeout=120)
+
+    return run
+
+
+@pytest.mark.parametrize(("topic", "case", "link"), list(cases()))
+def test_case(library, run_case, topic, case, link):
+    run_case(library, topic, case, *([f"link={link}"] if link else []))
+
+
+def test_address_of_stock_ucx_is_refused_by_name(stock, rucx, run_case):
+    for transports in ("all", "tcp", "sm"):
+        for version in ("v1", "v2"):
+            env = {"UCX_TLS": transports, "UCX_ADDRESS_VERSION": version}
+            run_case(stock, "bad_input", "save_address", "file=address", env=env)
+            run_case(rucx, "bad_input", "stock_address", "file=address")
+
+
+@pytest.fixture
+def log_of(library, run_case):
+    """The lines that the library logs while it carries one message."""
+
+    def log(**settings):
+        result = run_case(library, "settings", "print_route", env=settings)
+        if library.is_rucx:
+            assert result.stdout.count("\n") == 1, "rucx logs to stderr only"
+        return [line for line in result.output.splitlines() if not line.startswith("route: ")]
+
+    return log
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("UCX_TLS", "tcp,rc"), ("UCX_NET_DEVICES", "lo,absent0")]
+)
+def test_absent_name_only_warns(log_of, name, value):
+    (line,) = log_of(UCX_LOG_LEVEL="warn", **{name: value})
+    assert "WARN" in line
+    assert value.split(",")[1] in line
+    assert log_of(UCX_LOG_LEVEL="error", **{name: value}) == []
+
+
+def test_log_level(log_of):
+    assert log_of(UCX_LOG_LEVEL="warn") == []
+    info = log_of(UCX_LOG_LEVEL="INFO")
+    assert any("INFO" in line for line in info)
+    assert not any("DEBUG" in line for line in info)
+    assert any("DEBUG" in line for line in log_of(UCX_LOG_LEVEL="debug"))
+    assert any("ERROR" in line for line in log_of(UCX_LOG_LEVEL="error", UCX_TLS="rc"))
+    assert log_of(UCX_LOG_LEVEL="fatal", UCX_TLS="rc") == []

@@ -1,0 +1,181 @@
+/* Callbacks that call back into their worker. */
+#include "common.h"
+
+enum { HOPS = 300 };
+#define MAX_HOP_SIZE (600 * KIB)
+
+/* A message goes back and forth, and only callbacks post the operations and free the requests. */
+static struct side *side;
+static unsigned hops_received, sends_pending;
+
+static size_t hop_size(uint64_t hop)
+{
+    return random_size(&hop, MAX_HOP_SIZE);
+}
+
+static ucp_request_param_t callback_param(void *data)
+{
+    return (ucp_request_param_t){.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK |
+                                                 UCP_OP_ATTR_FIELD_USER_DATA |
+                                                 UCP_OP_ATTR_FLAG_NO_IMM_CMPL,
+                                 .user_data = data};
+}
+
+static void hop_sent(void *request, ucs_status_t status, void *data)
+{
+    CHECK_OK(status);
+    ucp_request_free(request);
+    free(data);
+    sends_pending--;
+}
+
+static void send_hop(ucp_tag_t hop)
+{
+    ucp_request_param_t param = callback_param(pattern_new(hop_size(hop), hop));
+    param.cb.send = hop_sent;
+    sends_pending++;
+    CHECK(UCS_PTR_IS_PTR(ucp_tag_send_nbx(side->ep, param.user_data, hop_size(hop), hop, &param)));
+}
+
+static void receive_hop(void);
+
+static void hop_received(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info,
+                         void *data)
+{
+    ucp_tag_t hop = info->sender_tag;
+    CHECK_OK(status);
+    CHECK_EQ(info->length, hop_size(hop));
+    CHECK_PATTERN(data, hop_size(hop), hop);
+    ucp_request_free(request);
+    free(data);
+    hops_received++;
+    if (hop + 1 < HOPS) {
+        send_hop(hop + 1);
+    }
+    if (hop + (other ? 2 : 1) < HOPS) {
+        receive_hop();
+    }
+}
+
+static void receive_hop(void)
+{
+    ucp_request_param_t param = callback_param(zeroed(MAX_HOP_SIZE));
+    param.cb.recv = hop_received;
+    CHECK(UCS_PTR_IS_PTR(
+        ucp_tag_recv_nbx(side->worker, param.user_data, MAX_HOP_SIZE, 0, 0, &param)));
+}
+
+CASE(ping_pong_of_callbacks, shm, tcp, self)
+{
+    pair_open(UCP_FEATURE_TAG);
+    side = origin ?: target;
+    receive_hop();
+    if (origin) {
+        send_hop(0);
+    }
+    WAIT_UNTIL(hops_received == (other ? HOPS / 2 : HOPS) && !sends_pending);
+    pair_close();
+}
+
+static struct op bystander, many[2000];
+
+/* Changes the queue that is being matched against, and grows the request pool under it. */
+static void disturb_matching(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info,
+                             void *done)
+{
+    CHECK_OK(status);
+    ucp_request_cancel(target->worker, bystander.request);
+    for (size_t i = 0; i < COUNT_OF(many); i++) {
+        op_start_recv(&many[i], target->worker, NULL, 0, 100 + i);
+    }
+    CHECK_EQ(info->sender_tag, 1);
+    *(bool *)done = true;
+}
+
+CASE(receive_callback_cancels_and_posts, shm, tcp, self)
+{
+    pair_open(UCP_FEATURE_TAG);
+    bool done = false;
+    void *request = NULL;
+    if (target) {
+        ucp_request_param_t param = callback_param(&done);
+        param.cb.recv = disturb_matching;
+        request = ucp_tag_recv_nbx(target->worker, NULL, 0, 1, WHOLE_TAG, &param);
+        op_start(&bystander,
+                 ucp_tag_recv_nbx(target->worker, NULL, 0, 0, 0, op_tag_recv(&bystander)));
+    }
+    meet();
+    for (size_t i = 0; origin && i <= COUNT_OF(many); i++) {
+        send_pattern(origin->ep, 0, i ? 99 + i : 1);
+    }
+    if (target) {
+        CHECK_OK(WAIT(request));
+        CHECK(done);
+        CHECK_STATUS(OP_WAIT(&bystander), UCS_ERR_CANCELED);
+        for (size_t i = 0; i < COUNT_OF(many); i++) {
+            CHECK_OK(OP_WAIT(&many[i]));
+        }
+    }
+    pair_close();
+}
+
+static struct op closing;
+
+static void close_endpoint(void *request, ucs_status_t status, void *unused)
+{
+    CHECK_OK(status);
+    op_start(&closing, ucp_ep_close_nbx(origin->ep, op_send(&closing)));
+    origin->ep = NULL;
+}
+
+CASE(send_callback_closes_its_endpoint, shm, tcp)
+{
+    pair_open(UCP_FEATURE_TAG);
+    if (origin) {
+        void *data = pattern_new(LARGE, 1);
+        ucp_request_param_t param = callback_param(NULL);
+        param.cb.send = close_endpoint;
+        CHECK_OK(WAIT(ucp_tag_send_nbx(origin->ep, data, LARGE, 1, &param)));
+        CHECK_OK(OP_WAIT(&closing));
+        free(data);
+    } else {
+        recv_pattern(target->worker, LARGE, 1);
+    }
+    pair_close();
+}
+
+enum { BURST = 2000 };
+static struct op burst[BURST];
+
+/* Sends more than the transport holds, from inside the delivery of a message. */
+static ucs_status_t answer_with_burst(void *data, const void *header, size_t header_length,
+                                      void *payload, size_t length,
+                                      const ucp_am_recv_param_t *param)
+{
+    for (size_t i = 0; i < BURST; i++) {
+        op_start_send(&burst[i], target->ep, data, 1000, 7);
+    }
+    CHECK_PATTERN(payload, length, 7);
+    return UCS_OK;
+}
+
+CASE(handler_sends_a_burst, shm, tcp, self)
+{
+    pair_open(UCP_FEATURE_TAG | UCP_FEATURE_AM);
+    void *data = pattern_new(1000, 7);
+    if (target) {
+        set_am_handler(target->worker, 0, answer_with_burst, data, 0);
+    }
+    meet();
+    if (origin) {
+        CHECK_OK(WAIT(ucp_am_send_nbx(origin->ep, 0, NULL, 0, data, 100, NO_PARAM)));
+        for (size_t i = 0; i < BURST; i++) {
+            recv_pattern(origin->worker, 1000, 7);
+        }
+    }
+    for (size_t i = 0; target && i < BURST; i++) {
+        CHECK_OK(OP_WAIT(&burst[i]));
+    }
+    free(data);
+    pair_close();
+}
