@@ -232,6 +232,20 @@ CASE(rendezvous_not_fetched, shm, tcp, self)
     pair_close();
 }
 
+CASE(rendezvous_into_a_short_buffer, shm, tcp, self)
+{
+    struct inbox inbox = {READ, .buffer = buffer_new(CONTIG, 10)};
+    struct outgoing out;
+    open_with_inbox(&inbox, 0);
+    deliver(&out, &inbox, 0, CONTIG, MIB, UCP_AM_SEND_FLAG_RNDV);
+    if (target) {
+        CHECK_STATUS(OP_WAIT(&inbox.recv), UCS_ERR_MESSAGE_TRUNCATED);
+    }
+    finish_send(&out, UCS_OK);
+    buffer_free(inbox.buffer);
+    pair_close();
+}
+
 CASE(reply_endpoint, shm, tcp, self, client, client_tcp)
 {
     struct inbox inbox = {READ};

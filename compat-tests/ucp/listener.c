@@ -179,6 +179,23 @@ CASE(destroyed_listener, shm, tcp)
     close_nodes();
 }
 
+/* Although the header says otherwise, a connection's handler runs outside peer error mode too. */
+CASE(handler_without_peer_error_mode, shm, tcp)
+{
+    open_nodes(loopback(AF_INET, 0));
+    ucp_ep_params_t params = client_params(&server.address, &client_failure);
+    params.err_mode = UCP_ERR_HANDLING_MODE_NONE;
+    ucp_ep_h client;
+    CHECK_OK(ucp_ep_create(client_node.worker, &params, &client));
+    ucp_ep_h accepted = server_accept(&server, server_node.worker, NULL);
+    talk(client, accepted, server_node.worker);
+    CHECK_OK(ep_close(accepted, 0));
+    WAIT_UNTIL(client_failure.calls);
+    CHECK_STATUS(client_failure.status, UCS_ERR_CONNECTION_RESET);
+    ep_close(client, 0);
+    close_nodes();
+}
+
 CASE(port_in_use)
 {
     struct server second;

@@ -178,6 +178,8 @@ CASE(forced_immediate_completion, shm, self)
     if (origin) {
         result = ucp_tag_send_nbx(origin->ep, data, LARGE, 2, &forced);
         CHECK_STATUS(UCS_PTR_STATUS(result), UCS_ERR_NO_RESOURCE);
+        result = ucp_tag_recv_nbx(origin->worker, data, 8, 0, 0, &forced);
+        CHECK_STATUS(UCS_PTR_STATUS(result), UCS_ERR_NO_RESOURCE);
         result = ucp_stream_recv_nbx(origin->ep, data, 8, &length, &forced);
         CHECK_STATUS(UCS_PTR_STATUS(result), UCS_ERR_NO_RESOURCE);
         WAIT_UNTIL((result = ucp_tag_send_nbx(origin->ep, data, 8, 1, &forced)) !=

@@ -195,6 +195,28 @@ CASE(flush_does_not_outrun_a_put, shm, tcp)
     pair_close();
 }
 
+/* MPI flushes windows while sends that nobody has matched are outstanding. */
+CASE(flush_does_not_wait_for_a_match, shm, tcp, self)
+{
+    pair_open(FEATURES | UCP_FEATURE_TAG);
+    void *data = pattern_new(LARGE, 1);
+    struct op send;
+    if (origin) {
+        op_start_send(&send, origin->ep, data, LARGE, 1);
+        CHECK_OK(ep_flush(origin->ep));
+        CHECK_OK(WAIT(ucp_worker_flush_nbx(origin->worker, NO_PARAM)));
+    }
+    meet();
+    if (target) {
+        recv_pattern(target->worker, LARGE, 1);
+    }
+    if (origin) {
+        CHECK_OK(OP_WAIT(&send));
+    }
+    free(data);
+    pair_close();
+}
+
 /* Data, fence, flag: whoever sees the flag sees the data, whatever memory each lies in. */
 static void signal_after_fence(enum memory data_memory, enum memory flag_memory)
 {
