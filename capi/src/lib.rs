@@ -5,7 +5,9 @@
 
 #![allow(non_camel_case_types)]
 
+mod guard;
 pub mod types;
 mod ucm;
+mod ucp;
 mod ucs;
 mod uct;

@@ -65,10 +65,7 @@ pub unsafe extern "C" fn ucm_set_event_handler(
             // SAFETY: the caller vouched for `cb` and `arg` until it removes them.
             unsafe { cb(event.kind.bits(), &mut details, arg as *mut c_void) }
         })?;
-        handlers().push(Handler {
-            identity: (cb as usize, arg),
-            subscription,
-        });
+        handlers().push(Handler { identity: (cb as usize, arg), subscription });
         Ok(())
     };
     catch_unwind(|| report("ucm_set_event_handler", subscribe())).unwrap_or(UCS_ERR_IO_ERROR)
@@ -106,11 +103,7 @@ pub extern "C" fn ucm_unset_external_event(events: c_int) {
 /// corruption when this call fails.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucm_test_events(events: c_int) -> ucs_status_t {
-    if ucm::missed().intersects(kinds(events)) {
-        UCS_ERR_UNSUPPORTED
-    } else {
-        UCS_OK
-    }
+    if ucm::missed().intersects(kinds(events)) { UCS_ERR_UNSUPPORTED } else { UCS_OK }
 }
 
 /// The same as `ucm_test_events`, since all events are external in rucx.
@@ -133,13 +126,7 @@ pub extern "C" fn ucm_vm_munmap(addr: *mut c_void, length: usize) {
 
 fn publish(kind: Kinds, address: *mut c_void, length: usize) {
     let address = address.expose_provenance();
-    let _ = catch_unwind(|| {
-        ucm::publish(Event {
-            kind,
-            address,
-            length,
-        })
-    });
+    let _ = catch_unwind(|| ucm::publish(Event { kind, address, length }));
 }
 
 fn report(call: &str, result: ucs::Result<()>) -> ucs_status_t {

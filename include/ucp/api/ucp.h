@@ -12,7 +12,411 @@
 
 BEGIN_C_DECLS
 
+/**
+ * Sets the function for active messages with one id; a NULL function removes it. It gets whole
+ * messages, and may keep any message's data by returning `UCS_INPROGRESS`.
+ */
+ucs_status_t ucp_worker_set_am_recv_handler(ucp_worker_h worker,
+                                            const ucp_am_handler_param_t *param);
 
+/**
+ * Sends an active message. The header is always copied. The messages of one endpoint reach their
+ * handlers in order.
+ */
+ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep,
+                                 unsigned int id,
+                                 const void *header,
+                                 size_t header_length,
+                                 const void *buffer,
+                                 size_t count,
+                                 const ucp_request_param_t *param);
+
+/**
+ * Receives the data of an active message into a buffer, within its handler or later if that kept
+ * it. `data_desc` is the handler's `data`, and is consumed.
+ */
+ucs_status_ptr_t ucp_am_recv_data_nbx(ucp_worker_h worker,
+                                      void *data_desc,
+                                      void *buffer,
+                                      size_t count,
+                                      const ucp_request_param_t *param);
+
+/** Frees the data that a handler kept. For a rendezvous message, its sender then completes. */
+void ucp_am_data_release(ucp_worker_h worker, void *data);
+
+/**
+ * Reads the settings from `ucx.conf`, from `filename` if given, and from the environment, where
+ * `PREFIX_UCX_NAME` overrides `UCX_NAME` if `env_prefix` is given.
+ */
+ucs_status_t ucp_config_read(const char *env_prefix, const char *filename, ucp_config_t **config_p);
+
+/** Frees settings. A context made from them keeps its own copy. */
+void ucp_config_release(ucp_config_t *config);
+
+/** Changes one setting, named without its `UCX_` prefix. */
+ucs_status_t ucp_config_modify(ucp_config_t *config, const char *name, const char *value);
+
+/** Prints settings, in the detail that `print_flags` asks for. */
+void ucp_config_print(const ucp_config_t *config,
+                      FILE *stream,
+                      const char *title,
+                      ucs_config_print_flags_t print_flags);
+
+/** Gives the version of UCX whose interface this library has. */
+void ucp_get_version(unsigned int *major_version,
+                     unsigned int *minor_version,
+                     unsigned int *release_number);
+
+/** The same version as text. */
+const char *ucp_get_version_string(void);
+
+/** Describes the library. */
+ucs_status_t ucp_lib_query(ucp_lib_attr_t *attr);
+
+/**
+ * Creates a context for a caller that was built against the given version. With no `config`, the
+ * settings are read as by `ucp_config_read`. Programs call `ucp_init`.
+ */
+ucs_status_t ucp_init_version(unsigned int api_major_version,
+                              unsigned int api_minor_version,
+                              const ucp_params_t *params,
+                              const ucp_config_t *config,
+                              ucp_context_h *context_p);
+
+/** Frees a context. Its workers and memory handles should be gone by then. */
+void ucp_cleanup(ucp_context_h context_p);
+
+/**
+ * Describes a context. `request_size` is the room that a request of the caller's own needs
+ * before its handle.
+ */
+ucs_status_t ucp_context_query(ucp_context_h context_p, ucp_context_attr_t *attr);
+
+/** Prints a context's transports and devices. */
+void ucp_context_print_info(ucp_context_h context, FILE *stream);
+
+/**
+ * Makes a datatype whose buffers are packed and unpacked by the caller's functions. They run
+ * inside calls to the worker, and must not call it.
+ */
+ucs_status_t ucp_dt_create_generic(const ucp_generic_dt_ops_t *ops,
+                                   void *context,
+                                   ucp_datatype_t *datatype_p);
+
+/** Frees a datatype. Operations that use it go on. */
+void ucp_dt_destroy(ucp_datatype_t datatype);
+
+/**
+ * Gives the packed size of `count` elements, by default one. Only a contiguous type can do
+ * without their `buffer`.
+ */
+ucs_status_t ucp_dt_query(ucp_datatype_t datatype, ucp_datatype_attr_t *attr);
+
+/**
+ * Creates an endpoint to a worker's address, to a listener, or for a connection request, which
+ * this consumes. An endpoint to an address connects when it is first used, or at once in peer
+ * error mode; a failure to connect goes to its requests and its error handler.
+ */
+ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, ucp_ep_h *ep_p);
+
+/**
+ * Frees an endpoint. The close completes as a flush would, and the endpoint's sends go on. With
+ * `UCP_EP_CLOSE_FLAG_FORCE` they end at once with `UCS_ERR_CANCELED` instead.
+ */
+ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep, const ucp_request_param_t *param);
+
+/**
+ * Completes when all that was sent on an endpoint has left, and its puts, gets and atomics have
+ * taken effect at both ends. It does not wait for a large message to be matched.
+ */
+ucs_status_ptr_t ucp_ep_flush_nbx(ucp_ep_h ep, const ucp_request_param_t *param);
+
+/** Prints an endpoint's peer, transports and rendezvous threshold. */
+void ucp_ep_print_info(ucp_ep_h ep, FILE *stream);
+
+/** Estimates the time of one message, from typical figures for the transport in use. */
+ucs_status_t ucp_ep_evaluate_perf(ucp_ep_h ep,
+                                  const ucp_ep_evaluate_perf_param_t *param,
+                                  ucp_ep_evaluate_perf_attr_t *attr);
+
+/** Describes an endpoint. Asking for its transports makes it connect. */
+ucs_status_t ucp_ep_query(ucp_ep_h ep, ucp_ep_attr_t *attr);
+
+/**
+ * Listens for clients at an IP address; port 0 picks a free one. Exactly one of the two handlers
+ * is given, and runs in `ucp_worker_progress`.
+ */
+ucs_status_t ucp_listener_create(ucp_worker_h worker,
+                                 const ucp_listener_params_t *params,
+                                 ucp_listener_h *listener_p);
+
+/**
+ * Stops listening, and rejects the clients that have had no answer. Endpoints that were accepted
+ * live on.
+ */
+void ucp_listener_destroy(ucp_listener_h listener);
+
+/** Describes a listener, whose address includes the port that it got. */
+ucs_status_t ucp_listener_query(ucp_listener_h listener, ucp_listener_attr_t *attr);
+
+/** Describes a waiting client. The id of one that sent none is 0. */
+ucs_status_t ucp_conn_request_query(ucp_conn_request_h conn_request, ucp_conn_request_attr_t *attr);
+
+/** Turns a client away with `UCS_ERR_REJECTED`, and frees its request. */
+ucs_status_t ucp_listener_reject(ucp_listener_h listener, ucp_conn_request_h conn_request);
+
+/**
+ * Makes memory accessible to peers: the caller's own, or with `UCP_MEM_MAP_ALLOCATE` new memory,
+ * which local peers reach without this process's help. Given an exported handle, imports it.
+ */
+ucs_status_t ucp_mem_map(ucp_context_h context,
+                         const ucp_mem_map_params_t *params,
+                         ucp_mem_h *memh_p);
+
+/**
+ * Ends peers' access to mapped memory, and frees it if it was allocated. Accesses that come later
+ * fail at their initiators.
+ */
+ucs_status_t ucp_mem_unmap(ucp_context_h context, ucp_mem_h memh);
+
+/** Describes mapped memory. */
+ucs_status_t ucp_mem_query(ucp_mem_h memh, ucp_mem_attr_t *attr);
+
+/**
+ * Says how a part of mapped memory will be used. The advice concerns registration with a device,
+ * which no transport here has, so it is checked and needs no action.
+ */
+ucs_status_t ucp_mem_advise(ucp_context_h context, ucp_mem_h memh, ucp_mem_advise_params_t *params);
+
+/**
+ * Allocates memory of the size in `mem_spec`, such as `"4M"`, prints how peers would reach it, and
+ * frees it.
+ */
+void ucp_mem_print_info(const char *mem_spec, ucp_context_h context, FILE *stream);
+
+/**
+ * Packs a memory handle, as a remote key or for import with `ucp_mem_map`; the bytes serve both.
+ * They are freed with `ucp_memh_buffer_release`.
+ */
+ucs_status_t ucp_memh_pack(ucp_mem_h memh,
+                           const ucp_memh_pack_params_t *params,
+                           void **buffer_p,
+                           size_t *buffer_size_p);
+
+/** Frees bytes from `ucp_memh_pack`. */
+void ucp_memh_buffer_release(void *buffer, const ucp_memh_buffer_release_params_t *params);
+
+/**
+ * Makes a remote key from its packed bytes, for use with `ep`. Memory that a local peer allocated
+ * is mapped here, without that peer having to call progress.
+ */
+ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *rkey_buffer, ucp_rkey_h *rkey_p);
+
+/**
+ * Gives a pointer through which this process can load and store at the peer's address `raddr`,
+ * for as long as the key lives. `UCS_ERR_UNREACHABLE` if the memory is not mapped here.
+ */
+ucs_status_t ucp_rkey_ptr(ucp_rkey_h rkey, uint64_t raddr, void **addr_p);
+
+/** Orders two remote keys, as `memcmp` would. Equal keys can stand in for each other. */
+ucs_status_t ucp_rkey_compare(ucp_worker_h worker,
+                              ucp_rkey_h rkey1,
+                              ucp_rkey_h rkey2,
+                              const ucp_rkey_compare_params_t *params,
+                              int *result);
+
+/** Frees a remote key. Operations that use it go on. */
+void ucp_rkey_destroy(ucp_rkey_h rkey);
+
+/** `UCS_INPROGRESS`, or the status with which a request has completed. */
+ucs_status_t ucp_request_check_status(void *request);
+
+/** The status of a tagged receive and, once it has completed, its message's tag and length. */
+ucs_status_t ucp_tag_recv_request_test(void *request, ucp_tag_recv_info_t *info);
+
+/** The status of a stream receive and, once it has completed, the number of bytes. */
+ucs_status_t ucp_stream_recv_request_test(void *request, size_t *length_p);
+
+/** Describes a request. */
+ucs_status_t ucp_request_query(void *request, ucp_request_attr_t *attr);
+
+/**
+ * Completes a request with `UCS_ERR_CANCELED`, if it is a tagged receive that has matched nothing,
+ * or a tagged send that is certain never to be delivered: one that has not left yet, or a large
+ * one that a local peer has not matched. Any other request just goes on.
+ */
+void ucp_request_cancel(ucp_worker_h worker, void *request);
+
+/** Lets go of a request. An operation that has not completed goes on, without its callback. */
+void ucp_request_free(void *request);
+
+/**
+ * Writes to a peer's mapped memory. Completion frees the buffer; a flush tells when the peer has
+ * the bytes. Memory that the peer registered, or that is not local, needs the peer's progress.
+ */
+ucs_status_ptr_t ucp_put_nbx(ucp_ep_h ep,
+                             const void *buffer,
+                             size_t count,
+                             uint64_t remote_addr,
+                             ucp_rkey_h rkey,
+                             const ucp_request_param_t *param);
+
+/** Reads from a peer's mapped memory. */
+ucs_status_ptr_t ucp_get_nbx(ucp_ep_h ep,
+                             void *buffer,
+                             size_t count,
+                             uint64_t remote_addr,
+                             ucp_rkey_h rkey,
+                             const ucp_request_param_t *param);
+
+/**
+ * Operates atomically on an aligned word of a peer's mapped memory. `param->datatype` gives the
+ * width, 4 or 8 bytes, and `count` is 1. `param->reply_buffer`, which the swaps need, gets the old
+ * value; a compare-and-swap compares with `buffer` and stores what the reply buffer held.
+ */
+ucs_status_ptr_t ucp_atomic_op_nbx(ucp_ep_h ep,
+                                   ucp_atomic_op_t opcode,
+                                   const void *buffer,
+                                   size_t count,
+                                   uint64_t remote_addr,
+                                   ucp_rkey_h rkey,
+                                   const ucp_request_param_t *param);
+
+/** Sends bytes on the stream to the endpoint that this one is paired with. */
+ucs_status_ptr_t ucp_stream_send_nbx(ucp_ep_h ep,
+                                     const void *buffer,
+                                     size_t count,
+                                     const ucp_request_param_t *param);
+
+/**
+ * Receives some whole elements from the stream, or with `UCP_STREAM_RECV_FLAG_WAITALL` all
+ * `count`. If that ends at once, the result is NULL and `length` gets the number of bytes.
+ */
+ucs_status_ptr_t ucp_stream_recv_nbx(ucp_ep_h ep,
+                                     void *buffer,
+                                     size_t count,
+                                     size_t *length,
+                                     const ucp_request_param_t *param);
+
+/**
+ * Takes the oldest bytes that have arrived on the stream, without a copy; NULL if there are none.
+ * They are freed with `ucp_stream_data_release`.
+ */
+ucs_status_ptr_t ucp_stream_recv_data_nb(ucp_ep_h ep, size_t *length);
+
+/** Frees bytes from `ucp_stream_recv_data_nb`. */
+void ucp_stream_data_release(ucp_ep_h ep, void *data);
+
+/**
+ * Lists up to `max_eps` endpoints on which bytes have arrived since they were last listed, and
+ * returns their number or a negative status.
+ */
+ptrdiff_t ucp_stream_worker_poll(ucp_worker_h worker,
+                                 ucp_stream_poll_ep_t *poll_eps,
+                                 size_t max_eps,
+                                 unsigned int flags);
+
+/**
+ * Sends a tagged message. Returns NULL if the buffer is free again already, in which case there
+ * is no callback; else an error, or a request. Messages of one endpoint are matched in order.
+ */
+ucs_status_ptr_t ucp_tag_send_nbx(ucp_ep_h ep,
+                                  const void *buffer,
+                                  size_t count,
+                                  ucp_tag_t tag,
+                                  const ucp_request_param_t *param);
+
+/** Sends a tagged message, and completes only once a receive has matched it. */
+ucs_status_ptr_t ucp_tag_send_sync_nbx(ucp_ep_h ep,
+                                       const void *buffer,
+                                       size_t count,
+                                       ucp_tag_t tag,
+                                       const ucp_request_param_t *param);
+
+/**
+ * Receives the oldest message whose tag equals `tag` in the bits of `tag_mask`. If that ends at
+ * once, the result is NULL or an error, and `param->recv_info` gets the tag and length. A message
+ * that does not fit gives `UCS_ERR_MESSAGE_TRUNCATED`, with its tag and full length.
+ */
+ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h worker,
+                                  void *buffer,
+                                  size_t count,
+                                  ucp_tag_t tag,
+                                  ucp_tag_t tag_mask,
+                                  const ucp_request_param_t *param);
+
+/**
+ * Looks for a message that has arrived and matches, without calling progress; NULL if there is
+ * none. With `remove`, no receive can match it any more, and `ucp_tag_msg_recv_nbx` must take it.
+ */
+ucp_tag_message_h ucp_tag_probe_nb(ucp_worker_h worker,
+                                   ucp_tag_t tag,
+                                   ucp_tag_t tag_mask,
+                                   int remove,
+                                   ucp_tag_recv_info_t *info);
+
+/** Receives a message that `ucp_tag_probe_nb` has removed. */
+ucs_status_ptr_t ucp_tag_msg_recv_nbx(ucp_worker_h worker,
+                                      void *buffer,
+                                      size_t count,
+                                      ucp_tag_message_h message,
+                                      const ucp_request_param_t *param);
+
+/** Creates a worker, in the thread mode that is asked for. */
+ucs_status_t ucp_worker_create(ucp_context_h context,
+                               const ucp_worker_params_t *params,
+                               ucp_worker_h *worker_p);
+
+/**
+ * Frees a worker with its endpoints, listeners and requests. Sends that have completed are still
+ * delivered; operations that have not are dropped without a callback.
+ */
+void ucp_worker_destroy(ucp_worker_h worker);
+
+/** Describes a worker. An address that is asked for is freed with `ucp_worker_release_address`. */
+ucs_status_t ucp_worker_query(ucp_worker_h worker, ucp_worker_attr_t *attr);
+
+/** Prints a worker's transports, and how many endpoints and connections it has. */
+void ucp_worker_print_info(ucp_worker_h worker, FILE *stream);
+
+/** Frees the bytes of an address. Peers can go on using their copies. */
+void ucp_worker_release_address(ucp_worker_h worker, ucp_address_t *address);
+
+/** Describes the worker that an address belongs to. */
+ucs_status_t ucp_worker_address_query(ucp_address_t *address, ucp_worker_address_attr_t *attr);
+
+/**
+ * Moves communication forward and runs callbacks, without waiting. Returns zero if nothing
+ * happened. A callback may call it again.
+ */
+unsigned int ucp_worker_progress(ucp_worker_h worker);
+
+/**
+ * Gives the descriptor that turns readable, after `ucp_worker_arm`, when the worker has something
+ * to do. It belongs to the worker.
+ */
+ucs_status_t ucp_worker_get_efd(ucp_worker_h worker, int *fd);
+
+/**
+ * Prepares a worker for sleep on its descriptor. `UCS_ERR_BUSY` means that there is work already:
+ * call `ucp_worker_progress` until it returns zero, and arm again.
+ */
+ucs_status_t ucp_worker_arm(ucp_worker_h worker);
+
+/** Sleeps until the worker may have something to do, or is signalled. */
+ucs_status_t ucp_worker_wait(ucp_worker_h worker);
+
+/** Pauses the processor briefly, in a loop that waits for a peer to write to `address`. */
+void ucp_worker_wait_mem(ucp_worker_h worker, void *address);
+
+/** Ends a worker's sleep, or prevents its next. Any thread may call it, in any thread mode. */
+ucs_status_t ucp_worker_signal(ucp_worker_h worker);
+
+/** Makes each endpoint's puts, gets and atomics so far take effect before its later ones. */
+ucs_status_t ucp_worker_fence(ucp_worker_h worker);
+
+/** Flushes every endpoint of a worker, as `ucp_ep_flush_nbx` does one. */
+ucs_status_ptr_t ucp_worker_flush_nbx(ucp_worker_h worker, const ucp_request_param_t *param);
 
 /** Creates a context, for the version of the interface that these headers declare. */
 static inline ucs_status_t ucp_init(const ucp_params_t *params, const ucp_config_t *config,

@@ -38,6 +38,286 @@ enum ucp_ep_close_mode {
     UCP_EP_CLOSE_MODE_FLUSH,
 };
 
+/** Sends a tagged message. See `ucp_tag_send_nbx`. */
+ucs_status_ptr_t ucp_tag_send_nb(ucp_ep_h ep,
+                                 const void *buffer,
+                                 size_t count,
+                                 ucp_datatype_t datatype,
+                                 ucp_tag_t tag,
+                                 ucp_send_callback_t cb);
+
+/**
+ * Sends a tagged message with a request of the caller's own. Returns `UCS_INPROGRESS` if that has
+ * to be waited for.
+ */
+ucs_status_t ucp_tag_send_nbr(ucp_ep_h ep,
+                              const void *buffer,
+                              size_t count,
+                              ucp_datatype_t datatype,
+                              ucp_tag_t tag,
+                              void *req);
+
+/** Sends a tagged message that completes once matched. See `ucp_tag_send_sync_nbx`. */
+ucs_status_ptr_t ucp_tag_send_sync_nb(ucp_ep_h ep,
+                                      const void *buffer,
+                                      size_t count,
+                                      ucp_datatype_t datatype,
+                                      ucp_tag_t tag,
+                                      ucp_send_callback_t cb);
+
+/**
+ * Receives a tagged message. It always returns a request, and may call back before it does. See
+ * `ucp_tag_recv_nbx`.
+ */
+ucs_status_ptr_t ucp_tag_recv_nb(ucp_worker_h worker,
+                                 void *buffer,
+                                 size_t count,
+                                 ucp_datatype_t datatype,
+                                 ucp_tag_t tag,
+                                 ucp_tag_t tag_mask,
+                                 ucp_tag_recv_callback_t cb);
+
+/** Receives a tagged message with a request of the caller's own, which tells how it ended. */
+ucs_status_t ucp_tag_recv_nbr(ucp_worker_h worker,
+                              void *buffer,
+                              size_t count,
+                              ucp_datatype_t datatype,
+                              ucp_tag_t tag,
+                              ucp_tag_t tag_mask,
+                              void *req);
+
+/** Receives a message that a probe has removed. See `ucp_tag_msg_recv_nbx`. */
+ucs_status_ptr_t ucp_tag_msg_recv_nb(ucp_worker_h worker,
+                                     void *buffer,
+                                     size_t count,
+                                     ucp_datatype_t datatype,
+                                     ucp_tag_message_h message,
+                                     ucp_tag_recv_callback_t cb);
+
+/** Sends bytes on a stream. See `ucp_stream_send_nbx`. */
+ucs_status_ptr_t ucp_stream_send_nb(ucp_ep_h ep,
+                                    const void *buffer,
+                                    size_t count,
+                                    ucp_datatype_t datatype,
+                                    ucp_send_callback_t cb,
+                                    unsigned int flags);
+
+/** Receives bytes from a stream. See `ucp_stream_recv_nbx`. */
+ucs_status_ptr_t ucp_stream_recv_nb(ucp_ep_h ep,
+                                    void *buffer,
+                                    size_t count,
+                                    ucp_datatype_t datatype,
+                                    ucp_stream_recv_callback_t cb,
+                                    size_t *length,
+                                    unsigned int flags);
+
+/**
+ * Sets the function for the active messages of `ucp_am_send_nb` with one id. See
+ * `ucp_worker_set_am_recv_handler`.
+ */
+ucs_status_t ucp_worker_set_am_handler(ucp_worker_h worker,
+                                       uint16_t id,
+                                       ucp_am_callback_t cb,
+                                       void *arg,
+                                       uint32_t flags);
+
+/** Sends an active message with no header, eagerly whatever its size. See `ucp_am_send_nbx`. */
+ucs_status_ptr_t ucp_am_send_nb(ucp_ep_h ep,
+                                uint16_t id,
+                                const void *buffer,
+                                size_t count,
+                                ucp_datatype_t datatype,
+                                ucp_send_callback_t cb,
+                                unsigned int flags);
+
+/** Whether a request has completed. See `ucp_request_check_status`. */
+int ucp_request_is_completed(void *request);
+
+/** Lets go of a request. Unlike with `ucp_request_free`, its callback still runs. */
+void ucp_request_release(void *request);
+
+/**
+ * Takes a request from the worker's pool, to be passed in as the caller's own and freed with
+ * `ucp_request_free`.
+ */
+void *ucp_request_alloc(ucp_worker_h worker);
+
+/**
+ * The status of any request and, for a tagged receive that has completed, its message's tag and
+ * length. See `ucp_tag_recv_request_test`.
+ */
+ucs_status_t ucp_request_test(void *request, ucp_tag_recv_info_t *info);
+
+/** Packs a worker's address. See `ucp_worker_query`. */
+ucs_status_t ucp_worker_get_address(ucp_worker_h worker,
+                                    ucp_address_t **address_p,
+                                    size_t *address_length_p);
+
+/** Packs a remote key, which is freed with `ucp_rkey_buffer_release`. See `ucp_memh_pack`. */
+ucs_status_t ucp_rkey_pack(ucp_context_h context,
+                           ucp_mem_h memh,
+                           void **rkey_buffer_p,
+                           size_t *size_p);
+
+/** Frees bytes from `ucp_rkey_pack`. */
+void ucp_rkey_buffer_release(void *rkey_buffer);
+
+/** Changes an endpoint's error handler or user data, at once. */
+ucs_status_ptr_t ucp_ep_modify_nb(ucp_ep_h ep, const ucp_ep_params_t *params);
+
+/** Closes an endpoint in the given `ucp_ep_close_mode`. See `ucp_ep_close_nbx`. */
+ucs_status_ptr_t ucp_ep_close_nb(ucp_ep_h ep, unsigned int mode);
+
+/** Flushes and closes an endpoint. See `ucp_ep_close_nbx`. */
+ucs_status_ptr_t ucp_disconnect_nb(ucp_ep_h ep);
+
+/** Flushes and closes an endpoint, and calls progress until that is done. */
+void ucp_ep_destroy(ucp_ep_h ep);
+
+/** Flushes an endpoint. See `ucp_ep_flush_nbx`. */
+ucs_status_ptr_t ucp_ep_flush_nb(ucp_ep_h ep, unsigned int flags, ucp_send_callback_t cb);
+
+/** Flushes an endpoint, and calls progress until that is done. */
+ucs_status_t ucp_ep_flush(ucp_ep_h ep);
+
+/** Flushes a worker. See `ucp_worker_flush_nbx`. */
+ucs_status_ptr_t ucp_worker_flush_nb(ucp_worker_h worker,
+                                     unsigned int flags,
+                                     ucp_send_callback_t cb);
+
+/** Flushes a worker, and calls progress until that is done. */
+ucs_status_t ucp_worker_flush(ucp_worker_h worker);
+
+/** Writes to a peer's memory. See `ucp_put_nbx`. */
+ucs_status_ptr_t ucp_put_nb(ucp_ep_h ep,
+                            const void *buffer,
+                            size_t length,
+                            uint64_t remote_addr,
+                            ucp_rkey_h rkey,
+                            ucp_send_callback_t cb);
+
+/**
+ * Writes to a peer's memory with no request. After `UCS_INPROGRESS`, the buffer is in use
+ * until a flush completes.
+ */
+ucs_status_t ucp_put_nbi(ucp_ep_h ep,
+                         const void *buffer,
+                         size_t length,
+                         uint64_t remote_addr,
+                         ucp_rkey_h rkey);
+
+/** Writes to a peer's memory, and calls progress until the buffer is no longer in use. */
+ucs_status_t ucp_put(ucp_ep_h ep,
+                     const void *buffer,
+                     size_t length,
+                     uint64_t remote_addr,
+                     ucp_rkey_h rkey);
+
+/** Reads from a peer's memory. See `ucp_get_nbx`. */
+ucs_status_ptr_t ucp_get_nb(ucp_ep_h ep,
+                            void *buffer,
+                            size_t length,
+                            uint64_t remote_addr,
+                            ucp_rkey_h rkey,
+                            ucp_send_callback_t cb);
+
+/**
+ * Reads from a peer's memory with no request. After `UCS_INPROGRESS`, the buffer is in use
+ * until a flush completes.
+ */
+ucs_status_t ucp_get_nbi(ucp_ep_h ep,
+                         void *buffer,
+                         size_t length,
+                         uint64_t remote_addr,
+                         ucp_rkey_h rkey);
+
+/** Reads from a peer's memory, and calls progress until the buffer is no longer in use. */
+ucs_status_t ucp_get(ucp_ep_h ep,
+                     void *buffer,
+                     size_t length,
+                     uint64_t remote_addr,
+                     ucp_rkey_h rkey);
+
+/**
+ * Operates atomically on a peer's word of `op_size` bytes, with no result and no request. A flush
+ * tells when it has taken effect.
+ */
+ucs_status_t ucp_atomic_post(ucp_ep_h ep,
+                             ucp_atomic_post_op_t opcode,
+                             uint64_t value,
+                             size_t op_size,
+                             uint64_t remote_addr,
+                             ucp_rkey_h rkey);
+
+/**
+ * Operates atomically on a peer's word of `op_size` bytes, whose old value goes to `result`. A
+ * compare-and-swap compares with `value` and stores what `result` held. See `ucp_atomic_op_nbx`.
+ */
+ucs_status_ptr_t ucp_atomic_fetch_nb(ucp_ep_h ep,
+                                     ucp_atomic_fetch_op_t opcode,
+                                     uint64_t value,
+                                     void *result,
+                                     size_t op_size,
+                                     uint64_t remote_addr,
+                                     ucp_rkey_h rkey,
+                                     ucp_send_callback_t cb);
+
+/** Adds to a peer's 32-bit word. A flush tells when it has taken effect. */
+ucs_status_t ucp_atomic_add32(ucp_ep_h ep, uint32_t add, uint64_t remote_addr, ucp_rkey_h rkey);
+
+/** Adds to a peer's 32-bit word, and calls progress until its old value is in `result`. */
+ucs_status_t ucp_atomic_fadd32(ucp_ep_h ep,
+                               uint32_t add,
+                               uint64_t remote_addr,
+                               ucp_rkey_h rkey,
+                               uint32_t *result);
+
+/** Replaces a peer's 32-bit word, and calls progress until its old value is in `result`. */
+ucs_status_t ucp_atomic_swap32(ucp_ep_h ep,
+                               uint32_t swap,
+                               uint64_t remote_addr,
+                               ucp_rkey_h rkey,
+                               uint32_t *result);
+
+/**
+ * Replaces a peer's 32-bit word if it equals `compare`, and calls progress until its old value is
+ * in `result`.
+ */
+ucs_status_t ucp_atomic_cswap32(ucp_ep_h ep,
+                                uint32_t compare,
+                                uint32_t swap,
+                                uint64_t remote_addr,
+                                ucp_rkey_h rkey,
+                                uint32_t *result);
+
+/** Adds to a peer's 64-bit word. A flush tells when it has taken effect. */
+ucs_status_t ucp_atomic_add64(ucp_ep_h ep, uint64_t add, uint64_t remote_addr, ucp_rkey_h rkey);
+
+/** Adds to a peer's 64-bit word, and calls progress until its old value is in `result`. */
+ucs_status_t ucp_atomic_fadd64(ucp_ep_h ep,
+                               uint64_t add,
+                               uint64_t remote_addr,
+                               ucp_rkey_h rkey,
+                               uint64_t *result);
+
+/** Replaces a peer's 64-bit word, and calls progress until its old value is in `result`. */
+ucs_status_t ucp_atomic_swap64(ucp_ep_h ep,
+                               uint64_t swap,
+                               uint64_t remote_addr,
+                               ucp_rkey_h rkey,
+                               uint64_t *result);
+
+/**
+ * Replaces a peer's 64-bit word if it equals `compare`, and calls progress until its old value is
+ * in `result`.
+ */
+ucs_status_t ucp_atomic_cswap64(ucp_ep_h ep,
+                                uint64_t compare,
+                                uint64_t swap,
+                                uint64_t remote_addr,
+                                ucp_rkey_h rkey,
+                                uint64_t *result);
+
 END_C_DECLS
 
 #endif

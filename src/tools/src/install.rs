@@ -16,11 +16,7 @@ pub struct Installation {
 impl Installation {
     pub fn of_this_program() -> Result<Self> {
         let program = env::current_exe().context("cannot find this program through /proc")?;
-        let prefix = program
-            .ancestors()
-            .nth(2)
-            .unwrap_or("/".as_ref())
-            .to_owned();
+        let prefix = program.ancestors().nth(2).unwrap_or("/".as_ref()).to_owned();
         Ok(Self { program, prefix })
     }
 
@@ -56,11 +52,7 @@ impl UcxName {
         let is_ucx = ["libucp", "libuct", "libucs", "libucm", "libucs_signal"].contains(&library)
             && version.bytes().all(|c| c == b'.' || c.is_ascii_digit())
             && hash.bytes().all(|c| c == b'-' || c.is_ascii_hexdigit());
-        is_ucx.then_some(if hash.is_empty() {
-            Self::Plain
-        } else {
-            Self::Renamed
-        })
+        is_ucx.then_some(if hash.is_empty() { Self::Plain } else { Self::Renamed })
     }
 }
 
@@ -71,16 +63,8 @@ mod tests {
     #[test]
     fn only_the_libraries_themselves_have_ucx_names() {
         assert_eq!(UcxName::of("libucp.so"), Some(UcxName::Plain));
-        assert_eq!(
-            UcxName::of("libucm-f6ca5dec.so.0.0.0"),
-            Some(UcxName::Renamed)
-        );
-        for other in [
-            "libucc.so.1",
-            "libuct_ib.so.0",
-            "libucp-extra.so",
-            "libucp.so.0.bak",
-        ] {
+        assert_eq!(UcxName::of("libucm-f6ca5dec.so.0.0.0"), Some(UcxName::Renamed));
+        for other in ["libucc.so.1", "libuct_ib.so.0", "libucp-extra.so", "libucp.so.0.bak"] {
             assert_eq!(UcxName::of(other), None, "{other}");
         }
     }

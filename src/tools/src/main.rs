@@ -71,9 +71,7 @@ fn main() -> ExitCode {
         if !error.downcast_ref().is_some_and(closed) {
             let _ = writeln!(io::stderr(), "rucx: {error:#}");
         }
-        error
-            .downcast_ref()
-            .map_or(ExitCode::FAILURE, run::NotStarted::exit_code)
+        error.downcast_ref().map_or(ExitCode::FAILURE, run::NotStarted::exit_code)
     })
 }
 
@@ -82,10 +80,9 @@ fn execute(cli: Cli) -> Result<ExitCode> {
     match cli {
         Cli::Run { rank, command } => match run::exec(&installation, &command, rank)? {},
         Cli::Doctor { program, json } => return doctor::run(&installation, program, json),
-        Cli::Wheel(WheelAction::Adopt(Package { package, python })) => wheel::adopt(
-            &installation,
-            &wheel::libraries(&package, python.as_deref())?,
-        )?,
+        Cli::Wheel(WheelAction::Adopt(Package { package, python })) => {
+            wheel::adopt(&installation, &wheel::libraries(&package, python.as_deref())?)?
+        }
         Cli::Wheel(WheelAction::Restore(Package { package, python })) => {
             wheel::restore(&wheel::libraries(&package, python.as_deref())?)?
         }

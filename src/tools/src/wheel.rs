@@ -38,15 +38,10 @@ for directory in {os.path.dirname(file.locate()) for file in files if '.so' in f
 pub fn libraries(package: &Path, python: Option<&Path>) -> Result<BTreeSet<PathBuf>> {
     let is_path = package.as_os_str().as_bytes().contains(&b'/');
     let directories = if is_path || (python.is_none() && package.is_dir()) {
-        let directory = package
-            .canonicalize()
-            .with_context(|| package.display().to_string())?;
+        let directory = package.canonicalize().with_context(|| package.display().to_string())?;
         // auditwheel puts the libraries of `name` in `name.libs`.
         let beside = with_suffix(&directory, ".libs");
-        [directory]
-            .into_iter()
-            .chain(beside.is_dir().then_some(beside))
-            .collect()
+        [directory].into_iter().chain(beside.is_dir().then_some(beside)).collect()
     } else {
         ask_python(python.unwrap_or("python3".as_ref()), package)?
     };
@@ -72,36 +67,21 @@ pub fn libraries(package: &Path, python: Option<&Path>) -> Result<BTreeSet<PathB
 }
 
 fn ask_python(python: &Path, package: &Path) -> Result<Vec<PathBuf>> {
-    let output = (Command::new(python)
-        .args(["-c", LIST_DIRECTORIES])
-        .arg(package)
-        .output())
-    .with_context(|| format!("cannot run {}; choose one with --python", python.display()))?;
+    let output = (Command::new(python).args(["-c", LIST_DIRECTORIES]).arg(package).output())
+        .with_context(|| format!("cannot run {}; choose one with --python", python.display()))?;
     if !output.status.success() {
         let errors = String::from_utf8_lossy(&output.stderr);
-        let cause = errors
-            .lines()
-            .last()
-            .map_or(output.status.to_string(), Into::into);
-        bail!(
-            "cannot find the package {}: {cause}; see --python",
-            package.display()
-        );
+        let cause = errors.lines().last().map_or(output.status.to_string(), Into::into);
+        bail!("cannot find the package {}: {cause}; see --python", package.display());
     }
-    let paths = output
-        .stdout
-        .split(|&byte| byte == 0)
-        .filter(|path| !path.is_empty());
+    let paths = output.stdout.split(|&byte| byte == 0).filter(|path| !path.is_empty());
     Ok(paths.map(|path| OsStr::from_bytes(path).into()).collect())
 }
 
 pub fn adopt(installation: &Installation, libraries: &BTreeSet<PathBuf>) -> Result<()> {
     let core = installation.library(CORE)?;
     change_each(libraries, |library| {
-        let (original, link) = (
-            with_suffix(library, ORIGINAL),
-            with_suffix(library, NEW_LINK),
-        );
+        let (original, link) = (with_suffix(library, ORIGINAL), with_suffix(library, NEW_LINK));
         if !is_adopted(library) {
             // A kept copy without our link is from an interrupted run or an earlier installation.
             remove_if_present(&original)?;
@@ -126,15 +106,9 @@ pub fn restore(libraries: &BTreeSet<PathBuf>) -> Result<()> {
         } else if original.symlink_metadata().is_ok() {
             fs::rename(&original, library)?;
         } else {
-            return Err(io::Error::other(
-                "its original is gone; reinstall the wheel",
-            ));
+            return Err(io::Error::other("its original is gone; reinstall the wheel"));
         }
-        Ok(if library.exists() {
-            "is the wheel's own"
-        } else {
-            "is no longer installed"
-        })
+        Ok(if library.exists() { "is the wheel's own" } else { "is no longer installed" })
     })
 }
 

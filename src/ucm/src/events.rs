@@ -65,18 +65,13 @@ pub fn subscribe(
         let free = table.iter().position(Option::is_none)?;
         let place = table.partition_point(|h| h.as_ref().is_some_and(|h| h.priority <= priority));
         let callback = callback.clone();
-        table[free] = Some(Handler {
-            kinds,
-            priority,
-            callback,
-        });
+        table[free] = Some(Handler { kinds, priority, callback });
         table[place..=free].rotate_right(1);
         Some(())
     })
     .ok_or_else(|| {
-        Status::EXCEEDS_LIMIT.because(format_args!(
-            "there are {MAX_HANDLERS} memory-event handlers already"
-        ))
+        Status::EXCEEDS_LIMIT
+            .because(format_args!("there are {MAX_HANDLERS} memory-event handlers already"))
     })?;
     Ok(Subscription(callback))
 }
@@ -86,12 +81,10 @@ impl Subscription {
     pub fn remove(&mut self, kinds: Kinds) -> Kinds {
         edit(|table| {
             let mut handlers = table.iter_mut().flatten();
-            handlers
-                .find(|handler| self.owns(handler))
-                .map_or(Kinds::empty(), |handler| {
-                    handler.kinds -= kinds;
-                    handler.kinds
-                })
+            handlers.find(|handler| self.owns(handler)).map_or(Kinds::empty(), |handler| {
+                handler.kinds -= kinds;
+                handler.kinds
+            })
         })
     }
 
@@ -103,11 +96,7 @@ impl Subscription {
 impl Drop for Subscription {
     fn drop(&mut self) {
         edit(|table| {
-            if let Some(place) = table
-                .iter()
-                .flatten()
-                .position(|handler| self.owns(handler))
-            {
+            if let Some(place) = table.iter().flatten().position(|handler| self.owns(handler)) {
                 // This frees nothing, since `self` still holds the callback.
                 table[place] = None;
                 table[place..].rotate_left(1);
@@ -119,11 +108,7 @@ impl Drop for Subscription {
 fn edit<T>(change: impl FnOnce(&mut Table) -> T) -> T {
     let mut table = TABLE.write();
     let result = change(&mut table);
-    let wanted: Kinds = table
-        .iter()
-        .flatten()
-        .map(|handler| handler.kinds)
-        .collect();
+    let wanted: Kinds = table.iter().flatten().map(|handler| handler.kinds).collect();
     WANTED.store(wanted.bits(), SeqCst);
     result
 }

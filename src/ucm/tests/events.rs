@@ -39,11 +39,7 @@ unsafe impl GlobalAlloc for Hooked {
 static TURN: Mutex<()> = Mutex::new(());
 
 fn event(kind: Kinds, address: usize) -> Event {
-    Event {
-        kind,
-        address,
-        length: 1,
-    }
+    Event { kind, address, length: 1 }
 }
 
 #[test]
@@ -52,10 +48,7 @@ fn handlers_run_by_priority_then_age_without_allocating() {
     let order = Arc::new(Mutex::new(Vec::with_capacity(16)));
     let [a, _b, _c, _d] = [('a', 5), ('b', -1), ('c', 5), ('d', 0)].map(|(name, priority)| {
         let order = order.clone();
-        subscribe(Kinds::MAPPED, priority, move |_| {
-            order.lock().unwrap().push(name)
-        })
-        .unwrap()
+        subscribe(Kinds::MAPPED, priority, move |_| order.lock().unwrap().push(name)).unwrap()
     });
     let before = ALLOCATIONS.get();
     publish(event(Kinds::MAPPED, 1));
@@ -93,10 +86,7 @@ fn a_handler_may_free_memory_while_another_thread_subscribes() {
     static NESTED: AtomicUsize = AtomicUsize::new(0);
     static DONE: AtomicBool = AtomicBool::new(false);
     let _turn = TURN.lock();
-    let _frees = subscribe(Kinds::MAPPED, 0, |_| {
-        drop(std::hint::black_box(Box::new(0)))
-    })
-    .unwrap();
+    let _frees = subscribe(Kinds::MAPPED, 0, |_| drop(std::hint::black_box(Box::new(0)))).unwrap();
     let _counts = subscribe(Kinds::UNMAPPED, 0, |_| _ = NESTED.fetch_add(1, SeqCst)).unwrap();
     thread::scope(|scope| {
         scope.spawn(|| {

@@ -1,7 +1,15 @@
 //! Services that every layer of rucx shares.
 
 pub mod config;
+mod copy;
+pub mod lock;
 pub mod log;
+pub mod os;
+mod slab;
 mod status;
+pub mod sync;
+pub mod wire;
 
+pub use copy::copy;
+pub use slab::{Key, Slab};
 pub use status::{Error, Result, Status};

@@ -36,9 +36,7 @@ impl Level {
     /// Every level, indexed by its value.
     pub const ALL: [Self; 12] = {
         use Level::*;
-        [
-            Fatal, Error, Warn, Diag, Info, Debug, Trace, Req, Data, Async, Func, Poll,
-        ]
+        [Fatal, Error, Warn, Diag, Info, Debug, Trace, Req, Data, Async, Func, Poll]
     };
 
     /// The word for this level in `UCX_LOG_LEVEL` and in the log.

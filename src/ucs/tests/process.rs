@@ -42,18 +42,12 @@ fn in_child(files: &[(&str, &str)], variables: &[(&str, &str)], body: fn()) -> F
     let [stdout, stderr] =
         [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
     assert!(output.status.success(), "{stderr}");
-    Finished {
-        directory,
-        stdout,
-        stderr,
-    }
+    Finished { directory, stdout, stderr }
 }
 
 /// The level and the message of each line.
 fn messages(log: &str) -> Vec<&str> {
-    log.lines()
-        .map(|line| line.split_once("] rucx ").expect(line).1)
-        .collect()
+    log.lines().map(|line| line.split_once("] rucx ").expect(line).1).collect()
 }
 
 #[test]
@@ -67,25 +61,18 @@ fn warnings_go_to_stderr_one_line_each() {
         ucs::diag!("{:?}", arguments.next());
         assert_eq!(arguments.next(), Some(0), "a hidden message was evaluated");
     });
-    assert_eq!(
-        messages(&child.stderr),
-        ["WARN  once 0", r"ERROR two\nlines"]
-    );
+    assert_eq!(messages(&child.stderr), ["WARN  once 0", r"ERROR two\nlines"]);
 }
 
 #[test]
 fn a_file_sets_the_level_and_the_destination() {
-    let child = in_child(
-        &[("ucx.conf", "UCX_LOG_LEVEL=info\nUCX_LOG_FILE=stdout")],
-        &[],
-        || {
-            ucs::info!("shown");
-            ucs::debug!("hidden");
-            Config::default().modify("LOG_LEVEL", "debug").unwrap();
-            Config::read(None, None).unwrap();
-            ucs::debug!("shown");
-        },
-    );
+    let child = in_child(&[("ucx.conf", "UCX_LOG_LEVEL=info\nUCX_LOG_FILE=stdout")], &[], || {
+        ucs::info!("shown");
+        ucs::debug!("hidden");
+        Config::default().modify("LOG_LEVEL", "debug").unwrap();
+        Config::read(None, None).unwrap();
+        ucs::debug!("shown");
+    });
     assert!(child.stdout.contains("INFO  shown") && child.stdout.contains("DEBUG shown"));
     assert!(!child.stdout.contains("hidden") && child.stderr.is_empty());
 }
@@ -121,9 +108,7 @@ fn a_bad_destination_or_a_closed_stderr_stops_nothing() {
         unsafe { libc::close(2) };
         ucs::warn!("lost");
     });
-    let [cause, kept] = messages(&child.stderr)[..] else {
-        panic!("{}", child.stderr)
-    };
+    let [cause, kept] = messages(&child.stderr)[..] else { panic!("{}", child.stderr) };
     assert!(cause.contains("cannot open UCX_LOG_FILE missing/log") && kept == "WARN  kept");
 }
 
@@ -131,10 +116,7 @@ fn a_bad_destination_or_a_closed_stderr_stops_nothing() {
 fn each_source_overrides_the_one_before() {
     let files = [
         ("home/ucx.conf", "UCX_TLS=home\nUCX_NET_DEVICES=home"),
-        (
-            "site/ucx.conf",
-            "UCX_NET_DEVICES=site\nUCX_SHM_DEVICES=site",
-        ),
+        ("site/ucx.conf", "UCX_NET_DEVICES=site\nUCX_SHM_DEVICES=site"),
         ("ucx.conf", "UCX_SHM_DEVICES=here\nUCX_SELF_DEVICES=here"),
         ("named", "UCX_SELF_DEVICES=named\nUCX_TCP_KEEPCNT=1"),
     ];
@@ -149,10 +131,7 @@ fn each_source_overrides_the_one_before() {
         let config = Config::read(Some("MPI"), Some("named".as_ref())).unwrap();
         let s = config.settings();
         let lists = [&s.tls, &s.net_devices, &s.shm_devices, &s.self_devices];
-        assert_eq!(
-            lists.map(ToString::to_string),
-            ["home", "site", "here", "named"]
-        );
+        assert_eq!(lists.map(ToString::to_string), ["home", "site", "here", "named"]);
         assert_eq!((s.tcp_keepcnt, s.tcp_sndbuf), (2, Some(4)));
 
         let config = Config::read(None, Some("absent".as_ref())).unwrap();
@@ -173,15 +152,9 @@ fn read_twice() {
 
 #[test]
 fn a_misspelt_variable_warns_once() {
-    let variables = [
-        ("UCX_tls", "tcp"),
-        ("UCX_IB_SL", "1"),
-        ("UCXPY_IFNAME", "lo"),
-    ];
+    let variables = [("UCX_tls", "tcp"), ("UCX_IB_SL", "1"), ("UCXPY_IFNAME", "lo")];
     let child = in_child(&[], &variables, read_twice);
-    let [warning] = messages(&child.stderr)[..] else {
-        panic!("{}", child.stderr)
-    };
+    let [warning] = messages(&child.stderr)[..] else { panic!("{}", child.stderr) };
     assert!(warning.contains("UCX_tls in the environment") && warning.contains("mean UCX_TLS?"));
 }
 

@@ -65,6 +65,30 @@ typedef struct ucp_device_counter_params {
     ucp_mem_h memh;
 } ucp_device_counter_params_t;
 
+/** Unsupported: returns `UCS_ERR_UNSUPPORTED`. */
+ucs_status_t ucp_device_local_mem_list_create(const ucp_device_mem_list_params_t *params,
+                                              ucp_device_local_mem_list_h *mem_list_h);
+
+/** Unsupported: returns `UCS_ERR_UNSUPPORTED`. */
+ucs_status_t ucp_device_remote_mem_list_create(const ucp_device_mem_list_params_t *params,
+                                               ucp_device_remote_mem_list_h *mem_list_h);
+
+/** Unsupported: no list can be created, so it returns 0. */
+uint32_t ucp_device_get_mem_list_length(const void *mem_list_h);
+
+/** Unsupported: no list can be created, so it does nothing. */
+void ucp_device_mem_list_release(void *mem_list_h);
+
+/** Unsupported: returns `UCS_ERR_UNSUPPORTED`. */
+ucs_status_t ucp_device_counter_init(ucp_worker_h worker,
+                                     const ucp_device_counter_params_t *params,
+                                     void *counter_ptr);
+
+/** Unsupported: no counter can be created, so it returns 0. */
+uint64_t ucp_device_counter_read(ucp_worker_h worker,
+                                 const ucp_device_counter_params_t *params,
+                                 void *counter_ptr);
+
 END_C_DECLS
 
 #endif

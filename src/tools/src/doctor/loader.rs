@@ -37,26 +37,17 @@ pub fn dependencies(program: &Path, variables: &[(&str, OsString)]) -> Result<Ve
     let mut command = loader()?;
     command.arg(program).envs(variables.iter().cloned());
     // This is what ldd does. Unlike `--list`, it goes on after a missing library.
-    command
-        .env("LD_TRACE_LOADED_OBJECTS", "1")
-        .env("LD_DEBUG", "libs");
+    command.env("LD_TRACE_LOADED_OBJECTS", "1").env("LD_DEBUG", "libs");
     for changes_the_listing in ["LD_DEBUG_OUTPUT", "LD_VERBOSE", "LD_WARN", "LD_AUDIT"] {
         command.env_remove(changes_the_listing);
     }
     let output = run(&mut command)?;
     let trace = String::from_utf8_lossy(&output.stderr);
     let cause = trace.lines().last().unwrap_or_default();
-    ensure!(
-        output.status.success(),
-        "the loader rejects {}: {cause}",
-        program.display()
-    );
+    ensure!(output.status.success(), "the loader rejects {}: {cause}", program.display());
     let rules = search_rules(&trace);
     let listing = String::from_utf8_lossy(&output.stdout);
-    Ok(listing
-        .lines()
-        .filter_map(|line| dependency(line, &rules))
-        .collect())
+    Ok(listing.lines().filter_map(|line| dependency(line, &rules)).collect())
 }
 
 /// Reads `NAME => PATH (ADDRESS)`, `NAME => not found` or `PATH (ADDRESS)`.
@@ -67,20 +58,14 @@ fn dependency(line: &str, rules: &HashMap<&str, &str>) -> Option<Dependency> {
     Some(Dependency {
         name: Path::new(name).file_name()?.to_string_lossy().into(),
         path: (path != "not found").then(|| path.into()),
-        found_by: rules
-            .get(name)
-            .unwrap_or(&"LD_PRELOAD or its full path")
-            .to_string(),
+        found_by: rules.get(name).unwrap_or(&"LD_PRELOAD or its full path").to_string(),
     })
 }
 
 /// For each library, the last place that the loader's trace shows it searching.
 fn search_rules(trace: &str) -> HashMap<&str, &str> {
     let (mut rules, mut wanted) = (HashMap::new(), "");
-    for line in trace
-        .lines()
-        .filter_map(|line| Some(line.split_once(":\t")?.1.trim_start()))
-    {
+    for line in trace.lines().filter_map(|line| Some(line.split_once(":\t")?.1.trim_start())) {
         if let Some(rest) = line.strip_prefix("find library=") {
             wanted = rest.rsplit_once(" [").map_or(rest, |(name, _)| name);
         } else if line.starts_with("search cache=") {
@@ -98,17 +83,11 @@ fn loader() -> Result<Command> {
     let path = unsafe {
         let mut info: libc::Dl_info = std::mem::zeroed();
         let found = libc::dladdr(libc::getauxval(libc::AT_BASE) as *const _, &mut info);
-        ensure!(
-            found != 0 && !info.dli_fname.is_null(),
-            "cannot find the dynamic loader"
-        );
+        ensure!(found != 0 && !info.dli_fname.is_null(), "cannot find the dynamic loader");
         CStr::from_ptr(info.dli_fname)
     };
     // Another loader would ignore the request for a listing, and run the program.
-    ensure!(
-        cfg!(target_env = "gnu"),
-        "examining a program needs glibc's dynamic loader"
-    );
+    ensure!(cfg!(target_env = "gnu"), "examining a program needs glibc's dynamic loader");
     Ok(Command::new(OsStr::from_bytes(path.to_bytes())))
 }
 

@@ -17,28 +17,15 @@ const INTERFACES_SHOWN: usize = 8;
 
 pub fn settings(survey: &Survey) -> Vec<Finding> {
     let finding = |status, detail: &String| Finding::new("settings", status, detail);
-    let errors = survey
-        .errors
-        .iter()
-        .map(|error| finding(Status::Error, error));
-    let warnings = survey
-        .warnings
-        .iter()
-        .map(|warning| finding(Status::Warning, warning));
+    let errors = survey.errors.iter().map(|error| finding(Status::Error, error));
+    let warnings = survey.warnings.iter().map(|warning| finding(Status::Warning, warning));
     let good = survey.config.assignments().map(|(given, used)| {
         let effect = if used { "" } else { " has no effect on rucx" };
-        finding(
-            Status::Ok,
-            &format!("{}={} in {}{effect}", given.name, given.value, given.origin),
-        )
+        finding(Status::Ok, &format!("{}={} in {}{effect}", given.name, given.value, given.origin))
     });
     let mut findings: Vec<_> = errors.chain(warnings).chain(good).collect();
     if findings.is_empty() {
-        findings.push(Finding::new(
-            "settings",
-            Status::Ok,
-            "all at their defaults",
-        ));
+        findings.push(Finding::new("settings", Status::Ok, "all at their defaults"));
     }
     findings
 }
@@ -46,19 +33,17 @@ pub fn settings(survey: &Survey) -> Vec<Finding> {
 pub fn descriptors() -> Finding {
     let finding = |status, detail| Finding::new("descriptors", status, detail);
     match getrlimit(Resource::RLIMIT_NOFILE) {
-        Ok((soft, hard)) if soft < ENOUGH_DESCRIPTORS => finding(
-            Status::Warning,
-            format!("RLIMIT_NOFILE is {soft}, and every peer takes some"),
-        )
-        .fix(match hard < ENOUGH_DESCRIPTORS {
-            true => format!("raise the hard limit of {hard} (limits.conf, --ulimit nofile)"),
-            false => format!("ulimit -n {hard}"),
-        }),
+        Ok((soft, hard)) if soft < ENOUGH_DESCRIPTORS => {
+            finding(Status::Warning, format!("RLIMIT_NOFILE is {soft}, and every peer takes some"))
+                .fix(match hard < ENOUGH_DESCRIPTORS {
+                    true => {
+                        format!("raise the hard limit of {hard} (limits.conf, --ulimit nofile)")
+                    }
+                    false => format!("ulimit -n {hard}"),
+                })
+        }
         Ok((soft, _)) => finding(Status::Ok, format!("RLIMIT_NOFILE is {soft}")),
-        Err(error) => finding(
-            Status::Warning,
-            format!("cannot read RLIMIT_NOFILE: {error}"),
-        ),
+        Err(error) => finding(Status::Warning, format!("cannot read RLIMIT_NOFILE: {error}")),
     }
 }
 
@@ -102,20 +87,12 @@ pub fn network(settings: &Settings) -> Vec<Finding> {
                 Some(_) => continue,
             };
             let near = suggest(name, interfaces.keys().map(String::as_str));
-            let fix = near
-                .filter(|near| near != name)
-                .map(|near| format!("did you mean {near}?"));
+            let fix = near.filter(|near| near != name).map(|near| format!("did you mean {near}?"));
             let detail = format!("{name}, named in UCX_NET_DEVICES, {fault}");
-            findings.push(Finding {
-                fix,
-                ..finding(Status::Warning, detail)
-            });
+            findings.push(Finding { fix, ..finding(Status::Warning, detail) });
         }
     }
-    if interfaces
-        .values()
-        .any(|interface| interface.loopback && !interface.up)
-    {
+    if interfaces.values().any(|interface| interface.loopback && !interface.up) {
         findings.push(finding(Status::Warning, "loopback is down".into()).fix("ip link set lo up"));
     }
 
@@ -124,33 +101,26 @@ pub fn network(settings: &Settings) -> Vec<Finding> {
         AllowList::Only(names) => names.contains(name),
         AllowList::Except(names) => !names.contains(name),
     };
-    let outward = interfaces
-        .iter()
-        .filter(|(_, interface)| interface.up && !interface.loopback);
+    let outward = interfaces.iter().filter(|(_, interface)| interface.up && !interface.loopback);
     let (usable, excluded): (Vec<_>, Vec<_>) = outward
         .filter_map(|(name, interface)| Some((name, interface.addresses.first()?)))
         .partition(|(name, _)| allowed(name));
     let list = |interfaces: &[(&String, &IpAddr)]| {
         let shown = interfaces.iter().take(INTERFACES_SHOWN);
-        let mut items: Vec<_> = shown
-            .map(|(name, address)| format!("{name} ({address})"))
-            .collect();
+        let mut items: Vec<_> =
+            shown.map(|(name, address)| format!("{name} ({address})")).collect();
         let more = interfaces.len() - items.len();
         items.extend((more > 0).then(|| format!("{more} more")));
         items.join(", ")
     };
     findings.push(match (usable.is_empty(), excluded.is_empty()) {
-        (false, _) => finding(
-            Status::Ok,
-            format!("other hosts are tried by {}", list(&usable)),
-        ),
+        (false, _) => finding(Status::Ok, format!("other hosts are tried by {}", list(&usable))),
         (true, true) => finding(Status::Warning, "no interface leads to other hosts".into())
             .fix("for jobs on several hosts, bring up an interface with an address"),
-        (true, false) => finding(
-            Status::Warning,
-            "UCX_NET_DEVICES leaves no way to other hosts".into(),
-        )
-        .fix(format!("unset it, or choose from {}", list(&excluded))),
+        (true, false) => {
+            finding(Status::Warning, "UCX_NET_DEVICES leaves no way to other hosts".into())
+                .fix(format!("unset it, or choose from {}", list(&excluded)))
+        }
     });
     findings
 }
@@ -166,9 +136,7 @@ fn interfaces() -> nix::Result<BTreeMap<String, Interface>> {
     let mut interfaces = BTreeMap::<_, Interface>::new();
     for entry in getifaddrs()? {
         let interface = interfaces.entry(entry.interface_name).or_default();
-        interface.up = entry
-            .flags
-            .contains(InterfaceFlags::IFF_UP | InterfaceFlags::IFF_RUNNING);
+        interface.up = entry.flags.contains(InterfaceFlags::IFF_UP | InterfaceFlags::IFF_RUNNING);
         interface.loopback = entry.flags.contains(InterfaceFlags::IFF_LOOPBACK);
         let Some(address) = entry.address else {
             continue;
@@ -176,9 +144,7 @@ fn interfaces() -> nix::Result<BTreeMap<String, Interface>> {
         let v4 = address.as_sockaddr_in().map(|address| address.ip());
         let v6 = address.as_sockaddr_in6().map(|address| address.ip());
         interface.addresses.extend(v4.map(IpAddr::V4));
-        interface
-            .addresses
-            .extend(v6.filter(|ip| !ip.is_unicast_link_local()).map(IpAddr::V6));
+        interface.addresses.extend(v6.filter(|ip| !ip.is_unicast_link_local()).map(IpAddr::V6));
     }
     Ok(interfaces)
 }

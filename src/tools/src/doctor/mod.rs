@@ -26,19 +26,12 @@ pub fn run(installation: &Installation, program: Option<PathBuf>, json: bool) ->
         None => print(Report::new(installation)?, json)?.ok,
         Some(program) => print(program::Report::new(installation, &program)?, json)?.ok,
     };
-    Ok(if ok {
-        ExitCode::SUCCESS
-    } else {
-        ExitCode::FAILURE
-    })
+    Ok(if ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 fn print<R: Serialize + fmt::Display>(report: R, json: bool) -> Result<R> {
-    let text = if json {
-        serde_json::to_string_pretty(&report)? + "\n"
-    } else {
-        report.to_string()
-    };
+    let text =
+        if json { serde_json::to_string_pretty(&report)? + "\n" } else { report.to_string() };
     io::stdout().write_all(text.as_bytes())?;
     Ok(report)
 }
@@ -59,26 +52,12 @@ impl Report {
         let settings = survey.config.settings();
         let transports = transports::try_all(installation, settings);
         let mut checks = machine::settings(&survey);
-        checks.extend(
-            survey
-                .errors
-                .is_empty()
-                .then(|| transports::selection(installation)),
-        );
+        checks.extend(survey.errors.is_empty().then(|| transports::selection(installation)));
         checks.push(machine::descriptors());
         checks.extend(machine::shared_directories(settings));
         checks.extend(machine::network(settings));
-        let ok = transports
-            .iter()
-            .chain(&checks)
-            .all(|finding| finding.status != Status::Error);
-        Ok(Self {
-            version: crate::VERSION,
-            library,
-            ok,
-            transports,
-            checks,
-        })
+        let ok = transports.iter().chain(&checks).all(|finding| finding.status != Status::Error);
+        Ok(Self { version: crate::VERSION, library, ok, transports, checks })
     }
 }
 
@@ -87,13 +66,7 @@ impl fmt::Display for Report {
         writeln!(f, "rucx {}, {}", self.version, self.library)?;
         for (title, findings) in [("Transports", &self.transports), ("Machine", &self.checks)] {
             writeln!(f, "\n{title}")?;
-            for Finding {
-                name,
-                status,
-                detail,
-                fix,
-            } in findings
-            {
+            for Finding { name, status, detail, fix } in findings {
                 let status = format!("{status:?}").to_lowercase();
                 writeln!(f, "  {name:<12} {status:<11} {detail}")?;
                 if let Some(fix) = fix {
@@ -129,18 +102,10 @@ struct Finding {
 
 impl Finding {
     fn new(name: &'static str, status: Status, detail: impl Into<String>) -> Self {
-        Self {
-            name,
-            status,
-            detail: detail.into(),
-            fix: None,
-        }
+        Self { name, status, detail: detail.into(), fix: None }
     }
 
     fn fix(self, fix: impl Into<String>) -> Self {
-        Self {
-            fix: Some(fix.into()),
-            ..self
-        }
+        Self { fix: Some(fix.into()), ..self }
     }
 }

@@ -95,45 +95,26 @@ pub fn trial(installation: &Installation, mode: Mode, tls: Option<&str>) -> Resu
             command.env("UCX_TLS", tls).envs(devices);
         }
         // The loader would prefer another UCX on these paths to the siblings of our libucp.
-        command
-            .env_remove("LD_PRELOAD")
-            .env("LD_LIBRARY_PATH", installation.lib_dir());
-        command
-            .stdin(OwnedFd::from(socket))
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
+        command.env_remove("LD_PRELOAD").env("LD_LIBRARY_PATH", installation.lib_dir());
+        command.stdin(OwnedFd::from(socket)).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()
     };
     let sockets = <[_; 2]>::from(UnixStream::pair().context("cannot make a socket pair")?);
-    let sides = sockets
-        .into_iter()
-        .take(if mode == Mode::Alone { 1 } else { 2 })
-        .map(start);
-    judge(finish(
-        sides
-            .collect::<io::Result<_>>()
-            .context("cannot start a process")?,
-    )?)
+    let sides = sockets.into_iter().take(if mode == Mode::Alone { 1 } else { 2 }).map(start);
+    judge(finish(sides.collect::<io::Result<_>>().context("cannot start a process")?)?)
 }
 
 /// Waits until all have ended, one has failed or time is up, and kills the rest.
 fn finish(mut sides: Vec<Child>) -> io::Result<Vec<Output>> {
     let deadline = Instant::now() + DEADLINE;
     loop {
-        let ends = sides
-            .iter_mut()
-            .map(Child::try_wait)
-            .collect::<io::Result<Vec<_>>>()?;
+        let ends = sides.iter_mut().map(Child::try_wait).collect::<io::Result<Vec<_>>>()?;
         let failed = ends.iter().flatten().any(|status| !status.success());
         if failed || ends.iter().all(Option::is_some) || Instant::now() > deadline {
             break;
         }
         thread::sleep(Duration::from_millis(2));
     }
-    sides
-        .into_iter()
-        .map(|mut side| side.kill().and_then(|()| side.wait_with_output()))
-        .collect()
+    sides.into_iter().map(|mut side| side.kill().and_then(|()| side.wait_with_output())).collect()
 }
 
 fn judge(sides: Vec<Output>) -> Result<Outcome> {
@@ -144,10 +125,7 @@ fn judge(sides: Vec<Output>) -> Result<Outcome> {
         }
     }
     if sides.iter().all(|side| side.status.success()) {
-        return Ok(Outcome {
-            messages,
-            ..serde_json::from_slice(&sides[0].stdout)?
-        });
+        return Ok(Outcome { messages, ..serde_json::from_slice(&sides[0].stdout)? });
     }
     let mut signals = sides.iter().filter_map(|side| side.status.signal());
     match signals.find(|&signal| signal != libc::SIGKILL) {
@@ -160,9 +138,7 @@ fn judge(sides: Vec<Output>) -> Result<Outcome> {
 
 /// A line of the log without its time, process and level, or one of ours without its prefix.
 fn message(line: &str) -> String {
-    let text = [" ERROR ", " WARN ", "rucx: "]
-        .iter()
-        .find_map(|mark| line.split_once(mark));
+    let text = [" ERROR ", " WARN ", "rucx: "].iter().find_map(|mark| line.split_once(mark));
     text.map_or(line, |(_, text)| text).trim().to_owned()
 }
 
@@ -173,19 +149,11 @@ pub fn side(installation: &Installation, mode: Mode) -> Result<()> {
     let worker = Worker::new(&installation.library(ucp::LIBRARY)?)?;
     let pid = process::id();
     let pid_at = (&raw const pid).expose_provenance();
-    let greeting = || {
-        anyhow::Ok(Greeting {
-            address: worker.address()?,
-            pid,
-            pid_at,
-        })
-    };
+    let greeting = || anyhow::Ok(Greeting { address: worker.address()?, pid, pid_at });
     let peer = if mode == Mode::Alone {
         greeting()?
     } else {
-        socket
-            .write_all(&serde_json::to_vec(&greeting()?)?)
-            .context("the other side has gone")?;
+        socket.write_all(&serde_json::to_vec(&greeting()?)?).context("the other side has gone")?;
         let mut reader = serde_json::Deserializer::from_reader(&socket);
         Greeting::deserialize(&mut reader).map_err(|_| anyhow!("the other side has gone"))?
     };
@@ -194,10 +162,7 @@ pub fn side(installation: &Installation, mode: Mode) -> Result<()> {
     let endpoint = unsafe { worker.connect(&peer.address) }?;
     for size in SIZES {
         let reply = endpoint.exchange(&pattern(pid, size))?;
-        ensure!(
-            reply == pattern(peer.pid, size),
-            "a message of {size} bytes arrived damaged"
-        );
+        ensure!(reply == pattern(peer.pid, size), "a message of {size} bytes arrived damaged");
     }
     let transports = endpoint.transports()?;
 
@@ -209,32 +174,18 @@ pub fn side(installation: &Installation, mode: Mode) -> Result<()> {
             && let Err(errno) = attach(peer.pid, peer.pid_at)
         {
             let (even_to_itself, dumpable) = (attach(pid, pid_at).is_err(), prctl::get_dumpable()?);
-            denial = Some(Denial {
-                errno: errno as i32,
-                even_to_itself,
-                dumpable,
-            });
+            denial = Some(Denial { errno: errno as i32, even_to_itself, dumpable });
         }
         meet(&mut socket, &worker)?;
     }
     worker.close();
-    let outcome = Outcome {
-        transports,
-        denial,
-        messages: Vec::new(),
-    };
-    Ok(writeln!(
-        io::stdout(),
-        "{}",
-        serde_json::to_string(&outcome)?
-    )?)
+    let outcome = Outcome { transports, denial, messages: Vec::new() };
+    Ok(writeln!(io::stdout(), "{}", serde_json::to_string(&outcome)?)?)
 }
 
 /// Bytes that depend on the sender and on their place.
 fn pattern(pid: u32, size: usize) -> Vec<u8> {
-    (0..size as u32 / 4)
-        .flat_map(|word| (word ^ pid.rotate_left(20)).to_le_bytes())
-        .collect()
+    (0..size as u32 / 4).flat_map(|word| (word ^ pid.rotate_left(20)).to_le_bytes()).collect()
 }
 
 /// Waits for the other side to get here, and serves it meanwhile.
@@ -252,13 +203,6 @@ fn meet(socket: &mut UnixStream, worker: &Worker) -> Result<()> {
 
 fn attach(pid: u32, base: usize) -> nix::Result<usize> {
     let mut word = [0; 4];
-    let remote = [RemoteIoVec {
-        base,
-        len: word.len(),
-    }];
-    process_vm_readv(
-        Pid::from_raw(pid as i32),
-        &mut [IoSliceMut::new(&mut word)],
-        &remote,
-    )
+    let remote = [RemoteIoVec { base, len: word.len() }];
+    process_vm_readv(Pid::from_raw(pid as i32), &mut [IoSliceMut::new(&mut word)], &remote)
 }

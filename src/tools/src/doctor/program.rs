@@ -63,31 +63,21 @@ impl Report {
     pub fn new(installation: &Installation, name: &Path) -> Result<Self> {
         let path = run::find_program(name.as_os_str(), &["PATH"]).unwrap_or_else(|| name.into());
         // The kernel resolves links before the loader expands `$ORIGIN`.
-        let path = path
-            .canonicalize()
-            .with_context(|| format!("cannot find {}", name.display()))?;
+        let path =
+            path.canonicalize().with_context(|| format!("cannot find {}", name.display()))?;
         check_kind(&path)?;
 
         let direct = Loading::new(&path, &[])?;
         let mut notes = Vec::new();
         let with_rucx_run = if changes_identity(&path)? {
             notes.push("It is setuid or setgid, so the loader ignores `rucx run`.".into());
-            Loading::new(
-                &path,
-                &[("LD_PRELOAD", "".into()), ("LD_LIBRARY_PATH", "".into())],
-            )?
+            Loading::new(&path, &[("LD_PRELOAD", "".into()), ("LD_LIBRARY_PATH", "".into())])?
         } else {
             Loading::new(&path, &run::environment(installation)?)?
         };
         notes.extend(advice(&direct));
         let ok = matches!(with_rucx_run.uses, Uses::Rucx | Uses::None);
-        Ok(Self {
-            program: path.display().to_string(),
-            ok,
-            direct,
-            with_rucx_run,
-            notes,
-        })
+        Ok(Self { program: path.display().to_string(), ok, direct, with_rucx_run, notes })
     }
 }
 
@@ -110,29 +100,18 @@ fn check_kind(path: &Path) -> Result<()> {
 
 fn changes_identity(path: &Path) -> Result<bool> {
     let file = path.metadata()?;
-    Ok(
-        (file.mode() & libc::S_ISUID != 0 && file.uid() != getuid().as_raw())
-            || (file.mode() & libc::S_ISGID != 0 && file.gid() != getgid().as_raw()),
-    )
+    Ok((file.mode() & libc::S_ISUID != 0 && file.uid() != getuid().as_raw())
+        || (file.mode() & libc::S_ISGID != 0 && file.gid() != getgid().as_raw()))
 }
 
 fn advice(direct: &Loading) -> Vec<String> {
-    let stock = || {
-        direct
-            .libraries
-            .iter()
-            .filter(|library| library.is == Uses::Stock)
-    };
+    let stock = || direct.libraries.iter().filter(|library| library.is == Uses::Stock);
     let by_rpath = |library: &Library| library.found_by.iter().any(|by| by.starts_with("RPATH"));
     let renamed = stock().find(|library| UcxName::of(&library.name) == Some(UcxName::Renamed));
     let note = match renamed.and_then(|library| Path::new(library.path.as_ref()?).parent()) {
         Some(directory) => format!(
             "It bundles a renamed UCX. Replace that with `rucx wheel adopt` on {}.",
-            directory
-                .canonicalize()
-                .as_deref()
-                .unwrap_or(directory)
-                .display()
+            directory.canonicalize().as_deref().unwrap_or(directory).display()
         ),
         None if stock().any(by_rpath) => {
             "DT_RPATH beats LD_LIBRARY_PATH, so only `rucx run` gives it rucx.".into()
@@ -148,17 +127,11 @@ fn advice(direct: &Loading) -> Vec<String> {
 impl Loading {
     fn new(program: &Path, variables: &[(&str, OsString)]) -> Result<Self> {
         let at_start = loader::dependencies(program, variables)?;
-        let mut libraries: Vec<_> = at_start
-            .iter()
-            .filter_map(|d| Library::new(d, None))
-            .collect();
+        let mut libraries: Vec<_> = at_start.iter().filter_map(|d| Library::new(d, None)).collect();
         for plugin in plugins(&at_start) {
             for dependency in plugin_dependencies(program, &plugin, variables)? {
                 // A library that is loaded already satisfies a later request for its name.
-                if libraries
-                    .iter()
-                    .all(|library| library.name != dependency.name)
-                {
+                if libraries.iter().all(|library| library.name != dependency.name) {
                     libraries.extend(Library::new(&dependency, Some(&plugin)));
                 }
             }
@@ -177,24 +150,15 @@ impl Loading {
 
 /// The UCX plug-ins of the Open MPI among `libraries`.
 fn plugins(libraries: &[Dependency]) -> Vec<PathBuf> {
-    let open_mpi = libraries
-        .iter()
-        .find(|library| library.name.starts_with("libopen-pal"));
+    let open_mpi = libraries.iter().find(|library| library.name.starts_with("libopen-pal"));
     let Some(home) = open_mpi.and_then(|library| library.path.as_ref()?.canonicalize().ok()) else {
         return Vec::new();
     };
     let directories: Vec<_> = match env::var_os("OMPI_MCA_mca_base_component_path") {
         Some(list) => env::split_paths(&list).collect(),
-        None => PLUGIN_DIRECTORIES
-            .iter()
-            .map(|name| home.with_file_name(name))
-            .collect(),
+        None => PLUGIN_DIRECTORIES.iter().map(|name| home.with_file_name(name)).collect(),
     };
-    let entries = directories
-        .iter()
-        .flat_map(fs::read_dir)
-        .flatten()
-        .flatten();
+    let entries = directories.iter().flat_map(fs::read_dir).flatten().flatten();
     let mut plugins: Vec<_> = entries.map(|entry| entry.path()).collect();
     let ends = |path: &Path, end| path.to_string_lossy().ends_with(end);
     plugins.retain(|path| ends(path, "_ucx.so") || ends(path, "_uct.so"));
@@ -213,9 +177,7 @@ fn plugin_dependencies(
     }
     // A preloaded library inherits the program's DT_RPATH, as one that is opened later does.
     let preloaded = variables.iter().find(|(name, _)| *name == "LD_PRELOAD");
-    let preloaded = preloaded
-        .map(|(_, list)| list.clone())
-        .or_else(|| env::var_os("LD_PRELOAD"));
+    let preloaded = preloaded.map(|(_, list)| list.clone()).or_else(|| env::var_os("LD_PRELOAD"));
     let mut list = preloaded.unwrap_or_default();
     list.extend([":".as_ref(), plugin.as_os_str()]);
     loader::dependencies(program, &[variables, &[("LD_PRELOAD", list)]].concat())
@@ -243,10 +205,9 @@ impl Library {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}", self.program)?;
-        for (how, loading) in [
-            ("By itself", &self.direct),
-            ("Under `rucx run`", &self.with_rucx_run),
-        ] {
+        for (how, loading) in
+            [("By itself", &self.direct), ("Under `rucx run`", &self.with_rucx_run)]
+        {
             let verdict = match loading.uses {
                 Uses::None => "loads no UCX at its start",
                 Uses::Rucx => "loads rucx",
@@ -255,14 +216,7 @@ impl fmt::Display for Report {
                 Uses::Missing => "needs a UCX library that cannot be found",
             };
             writeln!(f, "\n{how} it {verdict}.")?;
-            for Library {
-                name,
-                path,
-                found_by,
-                plugin,
-                ..
-            } in &loading.libraries
-            {
+            for Library { name, path, found_by, plugin, .. } in &loading.libraries {
                 match path.as_ref().zip(found_by.as_ref()) {
                     Some((path, found_by)) => write!(f, "  {path} ({found_by})")?,
                     None => write!(f, "  {name} (not found)")?,
@@ -273,8 +227,6 @@ impl fmt::Display for Report {
                 }
             }
         }
-        self.notes
-            .iter()
-            .try_for_each(|note| writeln!(f, "\n{note}"))
+        self.notes.iter().try_for_each(|note| writeln!(f, "\n{note}"))
     }
 }

@@ -34,49 +34,26 @@ const ABSENT: &[(&str, Absent)] = &[
     ("srd", RDMA),
     ("gga", RDMA),
     ("rdmacm", RDMA),
-    (
-        "cuda",
-        Absent::Drives("an NVIDIA GPU", Some("/dev/nvidiactl")),
-    ),
-    (
-        "gdr_copy",
-        Absent::Drives("a GDRCopy driver", Some("/dev/gdrdrv")),
-    ),
+    ("cuda", Absent::Drives("an NVIDIA GPU", Some("/dev/nvidiactl"))),
+    ("gdr_copy", Absent::Drives("a GDRCopy driver", Some("/dev/gdrdrv"))),
     ("rocm", Absent::Drives("an AMD GPU", Some("/dev/kfd"))),
     ("ze", Absent::Drives("an Intel GPU", None)),
     ("gaudi", Absent::Drives("a Gaudi accelerator", None)),
-    (
-        "ugni",
-        Absent::Drives("a Cray Gemini or Aries adapter", Some("/dev/kgni0")),
-    ),
+    ("ugni", Absent::Drives("a Cray Gemini or Aries adapter", Some("/dev/kgni0"))),
 ];
 
 pub fn try_all(installation: &Installation, settings: &Settings) -> Vec<Finding> {
     let trials = [
         ("self", "self", Mode::Alone, "within a process"),
         ("posix", "posix", Mode::Pair, "between two processes"),
-        (
-            "cma",
-            "posix,cma",
-            Mode::Attach,
-            "between two processes that can read each other",
-        ),
-        (
-            "tcp",
-            "tcp",
-            Mode::Pair,
-            "between two processes on loopback",
-        ),
+        ("cma", "posix,cma", Mode::Attach, "between two processes that can read each other"),
+        ("tcp", "tcp", Mode::Pair, "between two processes on loopback"),
     ];
     let tried = trials.into_iter().map(|(name, tls, mode, place)| {
         match probe::trial(installation, mode, Some(tls)).map(|outcome| outcome.denial) {
             Ok(None) => {
                 let (small, large) = (SIZES[0], SIZES[1] >> 20);
-                Finding::new(
-                    name,
-                    Status::Usable,
-                    format!("{small} B and {large} MiB {place}"),
-                )
+                Finding::new(name, Status::Usable, format!("{small} B and {large} MiB {place}"))
             }
             Ok(Some(denial)) => explain(denial, &Restrictions::read(), settings.allow_ptrace),
             Err(error) if mode == Mode::Attach && error.is::<KilledBySeccomp>() => {
@@ -87,9 +64,7 @@ pub fn try_all(installation: &Installation, settings: &Settings) -> Vec<Finding>
                 .fix("mend what the message or a check below names"),
         }
     });
-    tried
-        .chain(ABSENT.iter().map(|&(name, kind)| absent(name, kind)))
-        .collect()
+    tried.chain(ABSENT.iter().map(|&(name, kind)| absent(name, kind))).collect()
 }
 
 /// What two local processes get with the user's own `UCX_TLS`.
@@ -98,16 +73,8 @@ pub fn selection(installation: &Installation) -> Finding {
     match probe::trial(installation, Mode::Pair, None) {
         Ok(outcome) => {
             let chosen = format!("local peers use {}", outcome.transports.join(", "));
-            let status = if outcome.messages.is_empty() {
-                Status::Ok
-            } else {
-                Status::Warning
-            };
-            Finding::new(
-                NAME,
-                status,
-                [vec![chosen], outcome.messages].concat().join("; "),
-            )
+            let status = if outcome.messages.is_empty() { Status::Ok } else { Status::Warning };
+            Finding::new(NAME, status, [vec![chosen], outcome.messages].concat().join("; "))
         }
         Err(error) => Finding::new(NAME, Status::Error, format!("{error:#}"))
             .fix("let UCX_TLS include a usable transport, or unset it"),
@@ -115,13 +82,8 @@ pub fn selection(installation: &Installation) -> Finding {
 }
 
 fn absent(name: &'static str, kind: Absent) -> Finding {
-    let finding = |more| {
-        Finding::new(
-            name,
-            Status::Unavailable,
-            format!("not in this rucx; {more}"),
-        )
-    };
+    let finding =
+        |more| Finding::new(name, Status::Unavailable, format!("not in this rucx; {more}"));
     let shows = |sign: &Path| match fs::read_dir(sign) {
         Ok(mut entries) => entries.next().is_some(),
         Err(_) => sign.exists(),
@@ -147,13 +109,8 @@ impl Restrictions {
     fn read() -> Self {
         let read = |path| fs::read_to_string(path).unwrap_or_default();
         Self {
-            seccomp: read("/proc/self/status")
-                .lines()
-                .any(|line| line == "Seccomp:\t2"),
-            yama: read("/proc/sys/kernel/yama/ptrace_scope")
-                .trim()
-                .parse()
-                .unwrap_or(0),
+            seccomp: read("/proc/self/status").lines().any(|line| line == "Seccomp:\t2"),
+            yama: read("/proc/sys/kernel/yama/ptrace_scope").trim().parse().unwrap_or(0),
         }
     }
 }
@@ -161,31 +118,16 @@ impl Restrictions {
 fn explain(denial: Denial, restrictions: &Restrictions, allow_ptrace: bool) -> Finding {
     let Restrictions { seccomp, yama } = *restrictions;
     let (cause, fix) = match denial {
-        Denial {
-            even_to_itself: true,
-            ..
-        } if seccomp => ("a seccomp filter denies", ALLOW_ATTACH),
-        Denial {
-            even_to_itself: true,
-            ..
-        } => (
-            "the kernel lacks",
-            "use a kernel with CONFIG_CROSS_MEMORY_ATTACH",
-        ),
-        Denial {
-            dumpable: false, ..
-        } => (
+        Denial { even_to_itself: true, .. } if seccomp => ("a seccomp filter denies", ALLOW_ATTACH),
+        Denial { even_to_itself: true, .. } => {
+            ("the kernel lacks", "use a kernel with CONFIG_CROSS_MEMORY_ATTACH")
+        }
+        Denial { dumpable: false, .. } => (
             "the process is undumpable, which rules out",
             "make the program readable, with no setuid bit or file capability",
         ),
-        _ if yama == 3 => (
-            "Yama (ptrace_scope 3) denies",
-            "boot with kernel.yama.ptrace_scope=1",
-        ),
-        _ if yama == 2 => (
-            "Yama (ptrace_scope 2) denies",
-            "sysctl kernel.yama.ptrace_scope=1",
-        ),
+        _ if yama == 3 => ("Yama (ptrace_scope 3) denies", "boot with kernel.yama.ptrace_scope=1"),
+        _ if yama == 2 => ("Yama (ptrace_scope 2) denies", "sysctl kernel.yama.ptrace_scope=1"),
         _ if yama == 1 && !allow_ptrace => (
             "Yama (ptrace_scope 1) denies",
             "set RUCX_ALLOW_PTRACE=y, or sysctl kernel.yama.ptrace_scope=0",
@@ -216,16 +158,9 @@ mod tests {
             (false, true, false, 3, true, "boot with"),
             (false, true, true, 1, true, "AppArmor"),
         ] {
-            let denial = Denial {
-                errno: libc::EPERM,
-                even_to_itself,
-                dumpable,
-            };
+            let denial = Denial { errno: libc::EPERM, even_to_itself, dumpable };
             let finding = explain(denial, &Restrictions { seccomp, yama }, allow);
-            assert!(
-                format!("{finding:?}").contains(words),
-                "{finding:?} lacks {words}"
-            );
+            assert!(format!("{finding:?}").contains(words), "{finding:?} lacks {words}");
         }
     }
 }

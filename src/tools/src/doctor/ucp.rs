@@ -31,11 +31,7 @@ struct Params {
 
 impl Params {
     fn first(first: u64) -> Self {
-        Self {
-            field_mask: 1,
-            first,
-            ..Self::default()
-        }
+        Self { field_mask: 1, first, ..Self::default() }
     }
 }
 
@@ -104,18 +100,11 @@ impl Worker {
         let ((major, minor), params) = (API_VERSION, Params::first(FEATURE_TAG));
         // SAFETY: a null configuration is allowed, and the context is used only if it was made.
         unsafe {
-            check(
-                "ucp_init",
-                (ucp.ucp_init_version)(major, minor, &params, config, &mut context),
-            )?;
+            check("ucp_init", (ucp.ucp_init_version)(major, minor, &params, config, &mut context))?;
             let status = (ucp.ucp_worker_create)(context, &Params::default(), &mut worker);
             check("ucp_worker_create", status)?;
         }
-        Ok(Self {
-            ucp,
-            context,
-            worker,
-        })
+        Ok(Self { ucp, context, worker })
     }
 
     pub fn address(&self) -> Result<Vec<u8>> {
@@ -209,9 +198,7 @@ impl Endpoint<'_> {
             };
             check("ucp_ep_query", (self.0.ucp.ucp_ep_query)(self.1, &mut attr))?;
             let filled = entries.iter().take(attr.num_entries as usize);
-            Ok(filled
-                .map(|[name, _]| CStr::from_ptr(*name).to_string_lossy().into())
-                .collect())
+            Ok(filled.map(|[name, _]| CStr::from_ptr(*name).to_string_lossy().into()).collect())
         }
     }
 }

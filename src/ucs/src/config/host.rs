@@ -49,11 +49,7 @@ pub(crate) fn expand(template: &str) -> String {
             Some('i') => user_id(),
             Some('e') => {
                 let program = env::current_exe().unwrap_or_default();
-                program
-                    .file_name()
-                    .unwrap_or_default()
-                    .display()
-                    .to_string()
+                program.file_name().unwrap_or_default().display().to_string()
             }
             Some(other) => format!("%{other}"),
             None => "%".into(),
@@ -72,9 +68,7 @@ fn first_cpu() -> usize {
     unsafe {
         let mut set: libc::cpu_set_t = mem::zeroed();
         libc::sched_getaffinity(0, size_of_val(&set), &mut set);
-        (0..libc::CPU_SETSIZE as usize)
-            .find(|&cpu| libc::CPU_ISSET(cpu, &set))
-            .unwrap_or(0)
+        (0..libc::CPU_SETSIZE as usize).find(|&cpu| libc::CPU_ISSET(cpu, &set)).unwrap_or(0)
     }
 }
 
@@ -84,19 +78,11 @@ fn local_time() -> String {
     unsafe {
         let mut parts: libc::tm = mem::zeroed();
         libc::localtime_r(&libc::time(ptr::null_mut()), &mut parts);
-        libc::strftime(
-            time.as_mut_ptr().cast(),
-            time.len(),
-            c"%F-%H-%M-%S".as_ptr(),
-            &parts,
-        );
+        libc::strftime(time.as_mut_ptr().cast(), time.len(), c"%F-%H-%M-%S".as_ptr(), &parts);
     }
     text(&time)
 }
 
 fn text(buffer: &[u8]) -> String {
-    CStr::from_bytes_until_nul(buffer)
-        .unwrap_or_default()
-        .to_string_lossy()
-        .into_owned()
+    CStr::from_bytes_until_nul(buffer).unwrap_or_default().to_string_lossy().into_owned()
 }

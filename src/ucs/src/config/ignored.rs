@@ -134,10 +134,7 @@ pub(super) static PRINTED: &[(&str, &str)] = &[
 pub(super) fn contains(name: &str) -> bool {
     name.strip_prefix("UCX_").is_some_and(|name| {
         FAMILIES.iter().any(|family| {
-            let mut rests = family
-                .prefixes
-                .iter()
-                .filter_map(|prefix| name.strip_prefix(prefix));
+            let mut rests = family.prefixes.iter().filter_map(|prefix| name.strip_prefix(prefix));
             rests.any(|rest| family.names.split(' ').any(|known| known == rest))
         })
     })
@@ -146,10 +143,7 @@ pub(super) fn contains(name: &str) -> bool {
 pub(super) fn names() -> impl Iterator<Item = String> {
     FAMILIES.iter().flat_map(|family| {
         family.prefixes.iter().flat_map(|prefix| {
-            family
-                .names
-                .split(' ')
-                .map(move |name| format!("UCX_{prefix}{name}"))
+            family.names.split(' ').map(move |name| format!("UCX_{prefix}{name}"))
         })
     })
 }

@@ -68,11 +68,7 @@ impl Survey {
     }
 
     fn new(sources: Sources, env_prefix: Option<&str>) -> Self {
-        let Sources {
-            assignments,
-            mut errors,
-            mut warnings,
-        } = sources;
+        let Sources { assignments, mut errors, mut warnings } = sources;
         let mut config = Config::default();
         let (mut overrides, mut unknown) = (Vec::new(), Vec::new());
         for given in assignments {
@@ -80,10 +76,7 @@ impl Survey {
             if names::is_real(&given.name) {
                 config.assign(given);
             } else if let Some(name) = plain.filter(|name| names::is_real(name)) {
-                overrides.push(Assignment {
-                    name: name.into(),
-                    ..given
-                });
+                overrides.push(Assignment { name: name.into(), ..given });
             } else {
                 // The working directory is often the home directory, whose file is then read twice.
                 let complaint = names::complaint(&given, plain);
@@ -93,11 +86,7 @@ impl Survey {
         }
         overrides.into_iter().for_each(|given| config.assign(given));
         errors.extend(config.apply());
-        Self {
-            config,
-            errors,
-            warnings,
-        }
+        Self { config, errors, warnings }
     }
 }
 
@@ -109,11 +98,7 @@ impl Config {
 
         let sources = Sources::read(host::install_prefix().as_deref(), file);
         log::set_first_level(level_in(&sources));
-        let Survey {
-            config,
-            errors,
-            warnings,
-        } = Survey::new(sources, env_prefix);
+        let Survey { config, errors, warnings } = Survey::new(sources, env_prefix);
         let wanted = config.value(WARN_UNUSED).map(value::boolean) != Some(Ok(false));
         if !warnings.is_empty() && wanted && !WARNED.swap(true, Relaxed) {
             for warning in warnings {
@@ -136,11 +121,7 @@ impl Config {
         }
         let (is_level, value) = (name == LOG_LEVEL, value::unquote(value));
         let mut changed = self.clone();
-        changed.assign(Assignment {
-            name,
-            value: value.into(),
-            origin: Origin::Program,
-        });
+        changed.assign(Assignment { name, value: value.into(), origin: Origin::Program });
         if let Some(error) = changed.apply().first() {
             return Err(Status::INVALID_PARAM.because(error));
         }
@@ -157,9 +138,7 @@ impl Config {
 
     /// What the user has set, each with whether rucx acts on it.
     pub fn assignments(&self) -> impl Iterator<Item = (&Assignment, bool)> {
-        self.given
-            .iter()
-            .map(|given| (given, settings::find(&given.name).is_some()))
+        self.given.iter().map(|given| (given, settings::find(&given.name).is_some()))
     }
 
     /// Writes the settings in the form of `ucx.conf`. `flags` is a `ucs_config_print_flags_t`.
@@ -174,20 +153,12 @@ impl Config {
         // UCXX takes four characters off every line of the bare form and passes the rest back as
         // a name, so that form has `UCX_` lines only.
         let bare = flags & (PRINT_HEADER | PRINT_DOC | PRINT_HIDDEN) == 0;
-        let used = TABLE
-            .iter()
-            .filter(|setting| !bare || setting.name.starts_with("UCX_"));
+        let used = TABLE.iter().filter(|setting| !bare || setting.name.starts_with("UCX_"));
         let is_listed = |name| ignored::PRINTED.iter().any(|(listed, _)| name == *listed);
-        let others = self
-            .assignments()
-            .filter(|(given, used)| !used && !is_listed(&given.name));
+        let others = self.assignments().filter(|(given, used)| !used && !is_listed(&given.name));
         let rows = used
             .map(|setting| (setting.name, Some(setting.default), setting.doc))
-            .chain(
-                ignored::PRINTED
-                    .iter()
-                    .map(|&(name, default)| (name, Some(default), NO_EFFECT)),
-            )
+            .chain(ignored::PRINTED.iter().map(|&(name, default)| (name, Some(default), NO_EFFECT)))
             .chain(others.map(|(given, _)| (given.name.as_str(), None, NO_EFFECT)));
         for (name, default, doc) in rows {
             if flags & PRINT_DOC != 0 {
@@ -197,11 +168,7 @@ impl Config {
             if flags & PRINT_COMMENT_DEFAULT != 0 && value == default {
                 out.write_str("# ")?;
             }
-            writeln!(
-                out,
-                "{name}={}",
-                value.unwrap_or_default().replace(['\n', '\r'], " ")
-            )?;
+            writeln!(out, "{name}={}", value.unwrap_or_default().replace(['\n', '\r'], " "))?;
             if flags & PRINT_DOC != 0 {
                 writeln!(out)?;
             }
@@ -210,10 +177,7 @@ impl Config {
     }
 
     fn value(&self, name: &str) -> Option<&str> {
-        self.given
-            .iter()
-            .find(|given| given.name == name)
-            .map(|given| &*given.value)
+        self.given.iter().find(|given| given.name == name).map(|given| &*given.value)
     }
 
     fn assign(&mut self, given: Assignment) {
@@ -226,21 +190,12 @@ impl Config {
         let mut errors = Vec::new();
         self.settings = Settings::default();
         for setting in TABLE {
-            if let Some(at) = self
-                .given
-                .iter()
-                .position(|given| given.name == setting.name)
+            if let Some(at) = self.given.iter().position(|given| given.name == setting.name)
                 && (setting.is_list || !self.given[at].value.is_empty())
                 && let Err(cause) = (setting.apply)(&mut self.settings, &self.given[at].value)
             {
-                let Assignment {
-                    name,
-                    value,
-                    origin,
-                } = self.given.remove(at);
-                errors.push(format!(
-                    "bad value '{value}' for {name} in {origin}: {cause}"
-                ));
+                let Assignment { name, value, origin } = self.given.remove(at);
+                errors.push(format!("bad value '{value}' for {name} in {origin}: {cause}"));
             }
         }
         errors
@@ -254,16 +209,11 @@ pub(crate) fn log_level() -> Level {
 
 /// `UCX_LOG_FILE`. This logs nothing.
 pub(crate) fn log_file() -> Option<String> {
-    Sources::read(host::install_prefix().as_deref(), None)
-        .get(LOG_FILE)
-        .map(Into::into)
+    Sources::read(host::install_prefix().as_deref(), None).get(LOG_FILE).map(Into::into)
 }
 
 fn level_in(sources: &Sources) -> Level {
-    sources
-        .get(LOG_LEVEL)
-        .and_then(|text| value::level(text).ok())
-        .unwrap_or(Level::Warn)
+    sources.get(LOG_LEVEL).and_then(|text| value::level(text).ok()).unwrap_or(Level::Warn)
 }
 
 /// Reads `bytes` as a `ucx.conf` and as the value of every setting.
@@ -276,5 +226,16 @@ pub fn fuzz(bytes: &[u8]) {
     assert!(config.print(&mut String::new(), None, u32::MAX).is_ok());
     for setting in TABLE {
         let _ = (setting.apply)(&mut Settings::default(), value::unquote(&text));
+    }
+}
+
+/// A number of bytes as the settings spell it, such as `4M`.
+pub fn parse_size(text: &str) -> Result<usize> {
+    match value::size(text.trim()) {
+        Ok(value::Amount::Of(size)) => Ok(size),
+        _ => {
+            Err(crate::Status::INVALID_PARAM
+                .because(format_args!("'{text}' is not a size such as 4M")))
+        }
     }
 }

@@ -34,11 +34,7 @@ pub(super) fn is_real(name: &str) -> bool {
 
 /// The full name for one that was given to `ucp_config_modify`.
 pub(super) fn from_program(name: &str) -> Result<String, String> {
-    let full = if name.starts_with("RUCX_") {
-        name.into()
-    } else {
-        format!("UCX_{name}")
-    };
+    let full = if name.starts_with("RUCX_") { name.into() } else { format!("UCX_{name}") };
     if is_real(&full) {
         return Ok(full);
     }
@@ -64,19 +60,12 @@ pub(super) fn complaint(given: &Assignment, plain: Option<&str>) -> Option<Strin
         None => nearest(name),
     };
     let prefix = &given.name[..given.name.len() - name.len()];
-    let hint = near
-        .map(|near| format!("; did you mean {prefix}{near}?"))
-        .unwrap_or_default();
-    Some(format!(
-        "{} in {} is not a setting{hint}",
-        given.name, given.origin
-    ))
+    let hint = near.map(|near| format!("; did you mean {prefix}{near}?")).unwrap_or_default();
+    Some(format!("{} in {} is not a setting{hint}", given.name, given.origin))
 }
 
 fn used() -> impl Iterator<Item = String> {
-    settings::TABLE
-        .iter()
-        .map(|setting| setting.name.to_owned())
+    settings::TABLE.iter().map(|setting| setting.name.to_owned())
 }
 
 fn nearest(name: &str) -> Option<String> {
@@ -86,9 +75,7 @@ fn nearest(name: &str) -> Option<String> {
 /// Compares without `UCX_` or `RUCX_`, which would make all short names look alike.
 fn nearest_of(name: &str, known: impl Iterator<Item = String>) -> Option<String> {
     fn stem(name: &str) -> &str {
-        name.strip_prefix("UCX_")
-            .or(name.strip_prefix("RUCX_"))
-            .unwrap_or(name)
+        name.strip_prefix("UCX_").or(name.strip_prefix("RUCX_")).unwrap_or(name)
     }
     let known: Vec<_> = known.collect();
     let near = suggest(stem(name), known.iter().map(|known| stem(known)))?;

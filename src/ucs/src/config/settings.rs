@@ -132,11 +132,7 @@ pub(super) static TABLE: &[Setting] = &[
         doc: "The silence on a TCP connection after which the peer is probed; inf never probes.",
         is_list: false,
         apply: |s, text| {
-            let text = if text.eq_ignore_ascii_case("off") {
-                "inf"
-            } else {
-                text
-            };
+            let text = if text.eq_ignore_ascii_case("off") { "inf" } else { text };
             s.tcp_keepidle = value::time(text)?.finite(KEEPIDLE);
             Ok(())
         },
@@ -209,9 +205,7 @@ pub(super) static TABLE: &[Setting] = &[
         doc: "The bytes of unmatched messages that a peer is sent before the rest are announced.",
         is_list: false,
         apply: |s, text| {
-            s.eager_budget = value::size(text)?
-                .finite(s.eager_budget)
-                .unwrap_or(usize::MAX);
+            s.eager_budget = value::size(text)?.finite(s.eager_budget).unwrap_or(usize::MAX);
             Ok(())
         },
     },

@@ -49,11 +49,7 @@ impl Sources {
     /// Reads UCX's five places, then `file`, then the environment.
     pub(super) fn read(install_prefix: Option<&Path>, file: Option<&Path>) -> Self {
         let mut sources = Self::default();
-        let from = |name| {
-            env::var_os(name)
-                .filter(|dir| !dir.is_empty())
-                .map(PathBuf::from)
-        };
+        let from = |name| env::var_os(name).filter(|dir| !dir.is_empty()).map(PathBuf::from);
         let directories = [
             Some("/etc/ucx".into()),
             install_prefix.map(|prefix| prefix.join("etc/ucx")),
@@ -69,9 +65,7 @@ impl Sources {
             && let Err(error) = sources.add_file(path)
             && error.kind() != ErrorKind::NotFound
         {
-            sources
-                .errors
-                .push(format!("cannot read {}: {error}", path.display()));
+            sources.errors.push(format!("cannot read {}: {error}", path.display()));
         }
         sources.add_environment();
         sources
@@ -79,10 +73,7 @@ impl Sources {
 
     /// The strongest value given for `name`.
     pub(super) fn get(&self, name: &str) -> Option<&str> {
-        self.assignments
-            .iter()
-            .rfind(|given| given.name == name)
-            .map(|given| &*given.value)
+        self.assignments.iter().rfind(|given| given.name == name).map(|given| &*given.value)
     }
 
     fn add_environment(&mut self) {
@@ -99,15 +90,8 @@ impl Sources {
 
     fn add_file(&mut self, path: &Path) -> io::Result<()> {
         let mut bytes = Vec::new();
-        if File::open(path)?
-            .take(MAX_FILE + 1)
-            .read_to_end(&mut bytes)? as u64
-            > MAX_FILE
-        {
-            self.errors.push(format!(
-                "{} is over 1 MiB, too large for settings",
-                path.display()
-            ));
+        if File::open(path)?.take(MAX_FILE + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE {
+            self.errors.push(format!("{} is over 1 MiB, too large for settings", path.display()));
         } else {
             self.add_text(path, &String::from_utf8_lossy(&bytes));
         }
@@ -136,10 +120,7 @@ impl Sources {
                     ));
                 }
                 (_, Section::Hardware) => self.warnings.extend(settings::find(&name).map(|_| {
-                    format!(
-                        "{name} in {} is not applied: its section tests the hardware",
-                        origin()
-                    )
+                    format!("{name} in {} is not applied: its section tests the hardware", origin())
                 })),
                 (_, Section::Applies) => self.assignments.push(Assignment {
                     name,
@@ -174,14 +155,9 @@ fn parse_line(line: &str) -> Result<Line<'_>, &'static str> {
     if line.is_empty() || line.ends_with(" (deprecated)") {
         Ok(Line::Blank)
     } else if line.starts_with('[') {
-        line.ends_with(']')
-            .then_some(Line::Header)
-            .ok_or("expected ']' after the section's name")
+        line.ends_with(']').then_some(Line::Header).ok_or("expected ']' after the section's name")
     } else {
-        let pair = line
-            .strip_prefix("export ")
-            .unwrap_or(line)
-            .split_once(['=', ':']);
+        let pair = line.strip_prefix("export ").unwrap_or(line).split_once(['=', ':']);
         pair.filter(|(name, _)| !name.trim().is_empty())
             .map(|(name, value)| Line::Pair(unquote(name), unquote(value)))
             .ok_or("expected NAME=VALUE, a [section] or a # comment")

@@ -13,10 +13,7 @@ fn survey(text: &str) -> Survey {
 #[track_caller]
 fn settings(text: &str) -> Settings {
     let survey = survey(text);
-    assert!(
-        survey.errors.is_empty() && survey.warnings.is_empty(),
-        "{survey:?}"
-    );
+    assert!(survey.errors.is_empty() && survey.warnings.is_empty(), "{survey:?}");
     survey.config.settings
 }
 
@@ -76,24 +73,13 @@ fn every_setting_reaches_its_field() {
 fn printed_defaults_are_the_defaults() {
     let text = printed(&Config::default(), PRINT_CONFIG | PRINT_HIDDEN);
     assert_eq!(settings(&text), Settings::default());
-    assert_eq!(
-        settings("UCX_TCP_KEEPIDLE=auto\nRUCX_TCP_STREAMS="),
-        Settings::default()
-    );
+    assert_eq!(settings("UCX_TCP_KEEPIDLE=auto\nRUCX_TCP_STREAMS="), Settings::default());
 }
 
 #[test]
 fn any_of_the_three_settings_turns_keepalive_off() {
-    for off in [
-        "KEEPIDLE=inf",
-        "KEEPIDLE=off",
-        "KEEPINTVL=inf",
-        "KEEPCNT=INF",
-    ] {
-        assert_eq!(
-            settings(&format!("UCX_TCP_KEEPIDLE=5\nUCX_TCP_{off}")).tcp_keepidle,
-            None
-        );
+    for off in ["KEEPIDLE=inf", "KEEPIDLE=off", "KEEPINTVL=inf", "KEEPCNT=INF"] {
+        assert_eq!(settings(&format!("UCX_TCP_KEEPIDLE=5\nUCX_TCP_{off}")).tcp_keepidle, None);
     }
 }
 
@@ -143,13 +129,8 @@ fn errors_name_the_line_and_the_cause() {
         ("RUCX_SHM_DIRS=here", "absolute"),
     ] {
         let Survey { errors, config, .. } = survey(&format!("# first\r\n{line}"));
-        let [error] = &errors[..] else {
-            panic!("{line}: {errors:?}")
-        };
-        assert!(
-            error.contains("ucx.conf line 2") && error.contains(cause),
-            "{error}"
-        );
+        let [error] = &errors[..] else { panic!("{line}: {errors:?}") };
+        assert!(error.contains("ucx.conf line 2") && error.contains(cause), "{error}");
         assert_eq!(config.settings, Settings::default());
     }
 }
@@ -170,14 +151,8 @@ fn misspelt_names_get_the_right_one() {
         let warning = format!("{wrong} in ucx.conf line 1 is not a setting; did you mean {right}?");
         assert_eq!(survey(&format!("{wrong}=1\n{wrong}=1")).warnings, [warning]);
     }
-    assert_eq!(
-        survey("UCX_ZEBRA=1").warnings,
-        ["UCX_ZEBRA in ucx.conf line 1 is not a setting"]
-    );
-    assert_eq!(
-        survey("RUCX_CLIENTS=/a\nRUCX_PREFIX=/b\nUCX_HOME=/c").warnings,
-        [""; 0]
-    );
+    assert_eq!(survey("UCX_ZEBRA=1").warnings, ["UCX_ZEBRA in ucx.conf line 1 is not a setting"]);
+    assert_eq!(survey("RUCX_CLIENTS=/a\nRUCX_PREFIX=/b\nUCX_HOME=/c").warnings, [""; 0]);
 }
 
 #[test]
@@ -190,12 +165,7 @@ fn a_setting_in_a_hardware_section_is_not_dropped_silently() {
 #[test]
 fn modify_takes_what_clients_pass_and_changes_nothing_on_error() {
     let mut config = Config::default();
-    for name in [
-        "ADDRESS_VERSION",
-        "IB_PCI_RELAXED_ORDERING",
-        "RC_GDA_NUM_CHANNELS",
-        "SEG_SIZE",
-    ] {
+    for name in ["ADDRESS_VERSION", "IB_PCI_RELAXED_ORDERING", "RC_GDA_NUM_CHANNELS", "SEG_SIZE"] {
         config.modify(name, "any").unwrap();
     }
     config.modify("RNDV_THRESH", "inf").unwrap();
@@ -223,11 +193,7 @@ fn every_bare_line_is_a_setting_that_modify_takes() {
     let config = survey("UCX_SEG_SIZE=3M\nUCX_MEMTYPE_CACHE=n").config;
     let text = printed(&config, PRINT_CONFIG);
     for wanted in ["UCX_TLS=all", "UCX_SEG_SIZE=3M", "UCX_MEMTYPE_CACHE=n"] {
-        assert_eq!(
-            text.lines().filter(|&line| line == wanted).count(),
-            1,
-            "{text}"
-        );
+        assert_eq!(text.lines().filter(|&line| line == wanted).count(), 1, "{text}");
     }
     for line in text.lines() {
         let (name, value) = line[4..].split_once('=').unwrap();
@@ -243,19 +209,13 @@ fn the_manual_lists_every_setting() {
         let row = format!("| `{}` | {default}|", setting.name);
         assert!(manual.contains(&row), "docs/settings.md lacks {row}");
     }
-    let rows = manual
-        .lines()
-        .skip_while(|line| !line.starts_with("| Prefixes"))
-        .skip(2);
+    let rows = manual.lines().skip_while(|line| !line.starts_with("| Prefixes")).skip(2);
     let listed = rows.flat_map(|row| {
         let (prefixes, names) = row.trim_matches(['|', ' ']).split_once(" | ").unwrap();
         let prefixes = prefixes.split(", ").map(|prefix| prefix.trim_matches('`'));
         prefixes.flat_map(|prefix| names.split(", ").map(move |name| format!("{prefix}{name}")))
     });
-    assert!(
-        listed.eq(ignored::names()),
-        "docs/settings.md differs from the ignored families"
-    );
+    assert!(listed.eq(ignored::names()), "docs/settings.md differs from the ignored families");
     assert!(TABLE.iter().all(|setting| !ignored::contains(setting.name)));
 }
 

@@ -75,35 +75,23 @@ pub(super) fn items(text: &str) -> impl Iterator<Item = &str> {
 }
 
 pub(super) fn allow_list(text: &str) -> Parsed<AllowList> {
-    let (except, text) = text
-        .strip_prefix('^')
-        .map_or((false, text), |rest| (true, rest));
+    let (except, text) = text.strip_prefix('^').map_or((false, text), |rest| (true, rest));
     let mut names = Vec::new();
     for item in items(text) {
         // `^a,^b` plainly means `^a,b`; `a,^b` has no plain meaning.
-        let item = item
-            .strip_prefix('^')
-            .filter(|_| except)
-            .unwrap_or(item)
-            .trim_start();
+        let item = item.strip_prefix('^').filter(|_| except).unwrap_or(item).trim_start();
         if item.contains('^') {
             return Err("'^' goes before the whole list, and excludes all of it".into());
         }
         if item.contains(|c: char| c.is_whitespace() || c == ';') {
             return Err("separate the names with commas".into());
         }
-        if let Some(c) = item
-            .chars()
-            .find(|c| !c.is_ascii_graphic() || "\"'=".contains(*c))
-        {
+        if let Some(c) = item.chars().find(|c| !c.is_ascii_graphic() || "\"'=".contains(*c)) {
             return Err(format!("{c:?} cannot be part of a name"));
         }
         expand_range(item, &mut names)?;
     }
-    match (
-        names.iter().any(|name| name.eq_ignore_ascii_case("all")),
-        except,
-    ) {
+    match (names.iter().any(|name| name.eq_ignore_ascii_case("all")), except) {
         (true, false) if names.len() == 1 => Ok(AllowList::All),
         (true, _) => Err("'all' must stand alone".into()),
         (false, true) => Ok(AllowList::Except(names)),
@@ -142,9 +130,7 @@ pub(super) fn boolean(text: &str) -> Parsed<bool> {
 }
 
 pub(super) fn level(text: &str) -> Parsed<Level> {
-    let found = Level::ALL
-        .into_iter()
-        .find(|level| level.name().eq_ignore_ascii_case(text));
+    let found = Level::ALL.into_iter().find(|level| level.name().eq_ignore_ascii_case(text));
     found.ok_or_else(|| {
         let names = Level::ALL.map(Level::name);
         expected(&format!("one of {}", names.join(", ")), text, names)
@@ -152,11 +138,9 @@ pub(super) fn level(text: &str) -> Parsed<Level> {
 }
 
 pub(super) fn count(text: &str, range: RangeInclusive<u32>) -> Parsed<Amount<u32>> {
-    amount(
-        text,
-        text.parse().ok().filter(|count| range.contains(count)),
-        || format!("a whole number from {} to {}", range.start(), range.end()),
-    )
+    amount(text, text.parse().ok().filter(|count| range.contains(count)), || {
+        format!("a whole number from {} to {}", range.start(), range.end())
+    })
 }
 
 pub(super) fn size(text: &str) -> Parsed<Amount<usize>> {
@@ -175,13 +159,9 @@ pub(super) fn size(text: &str) -> Parsed<Amount<usize>> {
         }
         // Without a unit, `8.192` is more likely a grouped number than a fraction of a byte.
         let bytes = number.parse::<f64>().ok().filter(|_| scale > 1)? * scale as f64;
-        (0.0..usize::MAX as f64)
-            .contains(&bytes)
-            .then_some(bytes as usize)
+        (0.0..usize::MAX as f64).contains(&bytes).then_some(bytes as usize)
     };
-    amount(text, bytes(), || {
-        "a size such as 8192, 64K or 1.5M, or auto or inf".into()
-    })
+    amount(text, bytes(), || "a size such as 8192, 64K or 1.5M, or auto or inf".into())
 }
 
 pub(super) fn time(text: &str) -> Parsed<Amount<Duration>> {
@@ -200,9 +180,7 @@ pub(super) fn time(text: &str) -> Parsed<Amount<Duration>> {
             .contains(&nanoseconds)
             .then(|| Duration::from_nanos(nanoseconds.round() as u64))
     };
-    amount(text, duration(), || {
-        "a time above zero such as 10s, 500ms or 2m, or auto or inf".into()
-    })
+    amount(text, duration(), || "a time above zero such as 10s, 500ms or 2m, or auto or inf".into())
 }
 
 /// `None` leaves the choice to the kernel.
@@ -224,9 +202,7 @@ pub(super) fn intra_and_inter(text: &str) -> Parsed<[Amount<usize>; 2]> {
             None => (&mut both, item),
             Some((key, value)) => {
                 let key = key.trim();
-                let index = KEYS
-                    .iter()
-                    .position(|known| known.eq_ignore_ascii_case(key));
+                let index = KEYS.iter().position(|known| known.eq_ignore_ascii_case(key));
                 let index = index.ok_or_else(|| expected("intra: or inter:", key, KEYS))?;
                 (&mut keyed[index], value.trim())
             }

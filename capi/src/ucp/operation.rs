@@ -1,0 +1,250 @@
+//! The parameters and the result that all non-blocking operations share.
+
+use std::{mem::transmute, slice};
+
+use ::ucp::{Buffer, Call, Callback, Generic, Immediate, Info, IoVec, Outcome, Worker};
+
+use super::*;
+use crate::guard::Returned;
+
+const _: () = assert!(
+    size_of::<Info>() == size_of::<ucp_tag_recv_info_t>()
+        && size_of::<IoVec>() == size_of::<ucp_dt_iov_t>()
+);
+
+pub const BYTE: ucp_datatype_t = 1 << UCP_DATATYPE_SHIFT;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    Out,
+    In,
+}
+
+/// Which member of the callback union an operation takes.
+#[derive(Clone, Copy)]
+pub enum Shape {
+    Send,
+    Tag,
+    Length,
+}
+
+/// A `ucp_request_param_t` of any version, read only where its mask says.
+#[derive(Clone, Copy)]
+pub struct Params {
+    raw: *const ucp_request_param_t,
+    mask: u32,
+}
+
+macro_rules! accessors {
+    ($($name:ident: $type:ty = $bit:ident;)*) => {
+        $(#[inline(always)]
+        pub fn $name(self) -> Option<$type> {
+            // SAFETY: the mask says that the field is there.
+            self.has($bit).then(|| unsafe { (*self.raw).$name })
+        })*
+    };
+}
+
+impl Params {
+    /// # Safety
+    /// `raw` is null or valid as its mask says, and so is all that it points to.
+    #[inline(always)]
+    pub unsafe fn new(raw: *const ucp_request_param_t) -> Result<Self> {
+        // SAFETY: every version starts with the mask.
+        present(raw, "param").map(|_| Self { raw, mask: unsafe { (*raw).op_attr_mask } })
+    }
+
+    #[inline(always)]
+    pub fn has(self, bits: u32) -> bool {
+        self.mask & bits != 0
+    }
+
+    accessors! {
+        flags: u32 = UCP_OP_ATTR_FIELD_FLAGS;
+        request: *mut c_void = UCP_OP_ATTR_FIELD_REQUEST;
+        cb: ucp_request_callback = UCP_OP_ATTR_FIELD_CALLBACK;
+        datatype: ucp_datatype_t = UCP_OP_ATTR_FIELD_DATATYPE;
+        user_data: *mut c_void = UCP_OP_ATTR_FIELD_USER_DATA;
+        reply_buffer: *mut c_void = UCP_OP_ATTR_FIELD_REPLY_BUFFER;
+        memory_type: ucs_memory_type_t = UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+        recv_info: ucp_request_recv_info = UCP_OP_ATTR_FIELD_RECV_INFO;
+        memh: ucp_mem_h = UCP_OP_ATTR_FIELD_MEMH;
+        remote_datatype: ucp_datatype_t = UCP_OP_ATTR_FIELD_REMOTE_DATATYPE;
+        remote: *const c_void = UCP_OP_ATTR_FIELD_REMOTE;
+        remote_count: usize = UCP_OP_ATTR_FIELD_REMOTE_COUNT;
+    }
+
+    #[inline(always)]
+    pub fn call(self, shape: Shape) -> Call {
+        let immediate =
+            match self.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+                false => Immediate::Allowed,
+                true if self.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => Immediate::Hidden,
+                true => Immediate::Required,
+            };
+        // SAFETY: the operation says which member is meant, `Info` is laid out as C's type, and
+        // the maker of `self` vouched for the rest.
+        unsafe {
+            let callback = self.cb().and_then(|cb| match shape {
+                Shape::Send => cb.send.map(Callback::Send),
+                Shape::Tag => {
+                    transmute::<ucp_tag_recv_nbx_callback_t, Option<_>>(cb.recv).map(Callback::Tag)
+                }
+                Shape::Length => cb.recv_stream.map(Callback::Length),
+            });
+            let or_null = |pointer: Option<_>| pointer.unwrap_or(ptr::null_mut());
+            Call::new(
+                callback.unwrap_or(Callback::None),
+                or_null(self.user_data()),
+                or_null(self.request()),
+                immediate,
+            )
+        }
+    }
+
+    /// The length of a contiguous host buffer that needs no further thought.
+    #[inline(always)]
+    pub fn plain_length(self, address: *const c_void, count: usize) -> Option<usize> {
+        if self.has(UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FIELD_MEMORY_TYPE)
+            && (self.has(UCP_OP_ATTR_FIELD_MEMH)
+                || self.memory_type() != Some(UCS_MEMORY_TYPE_HOST))
+        {
+            return None;
+        }
+        contiguous_length(self.datatype().unwrap_or(BYTE), address, count)
+    }
+
+    /// # Safety
+    /// As for [`buffer`].
+    #[inline(always)]
+    pub unsafe fn buffer(
+        self,
+        worker: &Worker,
+        address: *const c_void,
+        count: usize,
+        direction: Direction,
+    ) -> Result<Buffer> {
+        // SAFETY: as the caller vouches.
+        unsafe {
+            match self.plain_length(address, count) {
+                Some(length) => Ok(Buffer::contiguous(address.cast(), length)),
+                None => self.other_buffer(worker, address, count, direction),
+            }
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn other_buffer(
+        self,
+        worker: &Worker,
+        mut address: *const c_void,
+        count: usize,
+        direction: Direction,
+    ) -> Result<Buffer> {
+        self.memory_type()
+            .map(|memory_type| check_memory_type(memory_type, worker.context()))
+            .transpose()?;
+        let datatype = self.datatype().unwrap_or(BYTE);
+        // SAFETY: as the callers vouch.
+        unsafe {
+            if let Some((memh, length)) = self
+                .memh()
+                .filter(|memh| !memh.is_null())
+                .zip(contiguous_length(datatype, address, count))
+            {
+                address = object(memh)?.translate(address.cast(), length)?.cast();
+            }
+            buffer(address, count, datatype, direction)
+        }
+    }
+
+    /// The result of a tagged receive, whose information is also stored if it ended at once.
+    #[inline(always)]
+    pub fn tag_result(self, outcome: Outcome) -> ucs_status_ptr_t {
+        if let (Outcome::Done(_, info), Some(place)) = (outcome, self.recv_info()) {
+            // SAFETY: the maker of `self` vouched for the pointer.
+            unsafe { store(place.tag_info.cast(), info) };
+        }
+        result(outcome)
+    }
+}
+
+/// # Safety
+/// `place` is null or writable.
+#[inline(always)]
+pub unsafe fn store<T>(place: *mut T, value: T) {
+    if !place.is_null() {
+        // SAFETY: as the caller vouches.
+        unsafe { place.write(value) };
+    }
+}
+
+#[inline(always)]
+pub fn contiguous_length(
+    datatype: ucp_datatype_t,
+    address: *const c_void,
+    count: usize,
+) -> Option<usize> {
+    let length = count.checked_mul((datatype >> UCP_DATATYPE_SHIFT) as usize)?;
+    let is_sound = length <= uct::MAX_MESSAGE / 2 && (!address.is_null() || length == 0);
+    (datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_CONTIG && is_sound).then_some(length)
+}
+
+/// # Safety
+/// `count` elements of `datatype` at `address` stay valid until the operation completes.
+pub unsafe fn buffer(
+    address: *const c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    direction: Direction,
+) -> Result<Buffer> {
+    // SAFETY: as the caller vouches; a generic datatype is a pointer from `ucp_dt_create_generic`.
+    let buffer = unsafe {
+        match (datatype & UCP_DATATYPE_CLASS_MASK, contiguous_length(datatype, address, count)) {
+            (_, Some(length)) => Buffer::contiguous(address.cast(), length),
+            (UCP_DATATYPE_IOV, _) if count == 0 => Buffer::contiguous(ptr::null(), 0),
+            (UCP_DATATYPE_CONTIG | UCP_DATATYPE_IOV, _) if address.is_null() => {
+                return Err(invalid("the buffer is NULL"));
+            }
+            (UCP_DATATYPE_CONTIG, _) => {
+                return Err(invalid(format_args!("{count} elements are over the limit of 32 TiB")));
+            }
+            (UCP_DATATYPE_IOV, _) => {
+                Buffer::scattered(slice::from_raw_parts(address.cast(), count))?
+            }
+            (UCP_DATATYPE_GENERIC, _) => Buffer::generic(
+                *generic(datatype)?,
+                address.cast_mut(),
+                count,
+                direction == Direction::Out,
+            ),
+            (class, _) => {
+                return Err(invalid(format_args!(
+                    "a datatype of class {class} cannot be used here"
+                )));
+            }
+        }
+    };
+    if direction == Direction::Out && buffer.length() > uct::MAX_MESSAGE / 2 {
+        return Err(invalid(format_args!(
+            "{} bytes are over the limit of 32 TiB",
+            buffer.length()
+        )));
+    }
+    Ok(buffer)
+}
+
+pub fn generic(datatype: ucp_datatype_t) -> Result<*mut Generic> {
+    present(
+        ptr::with_exposed_provenance((datatype & !UCP_DATATYPE_CLASS_MASK) as usize),
+        "the generic datatype",
+    )
+}
+
+#[inline(always)]
+pub fn result(outcome: Outcome) -> ucs_status_ptr_t {
+    match outcome {
+        Outcome::Done(status, _) => Returned::failure(status),
+        Outcome::Pending(handle) => handle.user_area(),
+    }
+}

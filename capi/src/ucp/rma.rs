@@ -1,0 +1,249 @@
+//! Put, get and atomics.
+
+use std::slice;
+
+use ::ucp::{Atomic, AtomicOp, Buffer, Call, Endpoint, Outcome};
+
+use super::*;
+
+/// # Safety
+/// `rkey` is null or live.
+#[inline(always)]
+pub(super) unsafe fn transfer(
+    ep: &Endpoint,
+    buffer: Buffer,
+    address: u64,
+    rkey: ucp_rkey_h,
+    direction: Direction,
+    call: &Call,
+) -> Result<Outcome> {
+    need(ep.worker().features.rma, "RMA")?;
+    if buffer.length() == 0 {
+        return Ok(ep.access_nothing(call));
+    }
+    // SAFETY: as the caller vouches.
+    let key = unsafe { object(rkey) }?;
+    if direction == Direction::Out {
+        ep.put(buffer, address, key, call)
+    } else {
+        ep.get(buffer, address, key, call)
+    }
+}
+
+/// # Safety
+/// The lists are valid as their masks say, for `count` elements.
+#[inline(never)]
+unsafe fn put_lists(
+    ep: &Endpoint,
+    local: *const ucp_dt_local_sgl_t,
+    count: usize,
+    params: Params,
+) -> Result<Outcome> {
+    need(ep.worker().features.rma, "RMA")?;
+    if params.remote_datatype() != Some(UCP_DATATYPE_SGL) || params.remote_count() != Some(count) {
+        return Err(invalid("a local list needs a remote list with the same count"));
+    }
+    let (local, remote) = (
+        present(local, "the local list")?,
+        present(
+            required(params.remote(), "remote list")?.cast::<ucp_dt_remote_sgl_t>(),
+            "the remote list",
+        )?,
+    );
+    let mut puts = Vec::new();
+    // SAFETY: as the caller vouches.
+    unsafe {
+        unsafe fn column<'a, T>(
+            field: Option<*const T>,
+            count: usize,
+            name: &str,
+        ) -> Result<&'a [T]> {
+            // SAFETY: as the outer caller vouches.
+            Ok(unsafe { slice::from_raw_parts(present(required(field, name)?, name)?, count) })
+        }
+        let buffers =
+            column(field!(local, UCP_DT_LOCAL_SGL_FIELD_BUFFERS, buffers), count, "buffers")?;
+        let lengths =
+            column(field!(local, UCP_DT_LOCAL_SGL_FIELD_LENGTHS, lengths), count, "lengths")?;
+        let counts =
+            column(field!(local, UCP_DT_LOCAL_SGL_FIELD_COUNTS, counts), count, "counts").ok();
+        let strides =
+            column(field!(local, UCP_DT_LOCAL_SGL_FIELD_STRIDES, strides), count, "strides").ok();
+        let addresses = column(
+            field!(remote, UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS, remote_addrs),
+            count,
+            "remote_addrs",
+        )?;
+        let rooms = column(
+            field!(remote, UCP_DT_REMOTE_SGL_FIELD_LENGTHS, lengths),
+            count,
+            "remote lengths",
+        )?;
+        let keys = column(field!(remote, UCP_DT_REMOTE_SGL_FIELD_RKEYS, rkeys), count, "rkeys")?;
+        for index in 0..count {
+            let (length, blocks) = (lengths[index], counts.map_or(1, |counts| counts[index]));
+            if rooms[index] != length && Some(rooms[index]) != length.checked_mul(blocks) {
+                return Err(invalid(format_args!(
+                    "the lengths of element {index} of the lists differ"
+                )));
+            }
+            // An element's blocks lie side by side at the target.
+            for block in (0..blocks).filter(|_| length > 0) {
+                let source = buffers[index].wrapping_byte_add(
+                    block.wrapping_mul(strides.map_or(0, |strides| strides[index])),
+                );
+                let target = addresses[index].wrapping_add((block * length) as u64);
+                puts.push((
+                    buffer(source, length, BYTE, Direction::Out)?,
+                    target,
+                    object(keys[index])?,
+                ));
+            }
+        }
+    }
+    ep.put_each(puts, &params.call(Shape::Send))
+}
+
+/// Writes to a peer's mapped memory. Completion frees the buffer; a flush tells when the peer has
+/// the bytes. Memory that the peer registered, or that is not local, needs the peer's progress.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_put_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the handles are live, the parameters are valid, and the buffer lasts until completion.
+    guard("ucp_put_nbx", || unsafe {
+        let (ep, params) = (object(ep)?, Params::new(param)?);
+        if params.datatype() == Some(UCP_DATATYPE_SGL) {
+            return put_lists(ep, buffer.cast(), count, params).map(result);
+        }
+        let buffer = params.buffer(ep.worker(), buffer, count, Direction::Out)?;
+        transfer(ep, buffer, remote_addr, rkey, Direction::Out, &params.call(Shape::Send))
+            .map(result)
+    })
+}
+
+/// Reads from a peer's mapped memory.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_get_nbx(
+    ep: ucp_ep_h,
+    buffer: *mut c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the handles are live, the parameters are valid, and the buffer lasts until completion.
+    guard("ucp_get_nbx", || unsafe {
+        let (ep, params) = (object(ep)?, Params::new(param)?);
+        let buffer = params.buffer(ep.worker(), buffer, count, Direction::In)?;
+        transfer(ep, buffer, remote_addr, rkey, Direction::In, &params.call(Shape::Send))
+            .map(result)
+    })
+}
+
+/// An atomic operation as every generation of the interface states it.
+pub(super) struct AtomicCall {
+    pub op: AtomicOp,
+    pub width: usize,
+    pub operand: u64,
+    /// Gets the old value. A compare-and-swap finds its new value here.
+    pub reply: *mut c_void,
+}
+
+/// # Safety
+/// `width` bytes at `word` are readable, if that is 4 or 8.
+#[inline(always)]
+unsafe fn read_word(word: *const c_void, width: usize) -> u64 {
+    // SAFETY: as the caller vouches.
+    unsafe {
+        match width {
+            8 => word.cast::<u64>().read_unaligned(),
+            4 => word.cast::<u32>().read_unaligned().into(),
+            _ => 0,
+        }
+    }
+}
+
+impl AtomicCall {
+    /// # Safety
+    /// `rkey` is null or live, and `reply` is null or lasts until completion.
+    #[inline(always)]
+    pub unsafe fn start(
+        self,
+        ep: &Endpoint,
+        address: u64,
+        rkey: ucp_rkey_h,
+        call: &Call,
+    ) -> Result<Outcome> {
+        let Self { op, width, operand, reply } = self;
+        match width {
+            8 => need(ep.worker().features.atomic64, "AMO64")?,
+            4 => need(ep.worker().features.atomic32, "AMO32")?,
+            _ => {
+                return Err(invalid(format_args!(
+                    "an atomic works on one word of 4 or 8 bytes, not on {width} bytes"
+                )));
+            }
+        }
+        if matches!(op, AtomicOp::Swap | AtomicOp::CompareSwap) {
+            present(reply, "the reply buffer of a swap")?;
+        }
+        // SAFETY: as the caller vouches.
+        unsafe {
+            let swap = if op == AtomicOp::CompareSwap { read_word(reply, width) } else { 0 };
+            ep.atomic(
+                Atomic { op, wide: width == 8, operand, swap },
+                NonNull::new(reply.cast()),
+                address,
+                object(rkey)?,
+                call,
+            )
+        }
+    }
+}
+
+/// Operates atomically on an aligned word of a peer's mapped memory. `param->datatype` gives the
+/// width, 4 or 8 bytes, and `count` is 1. `param->reply_buffer`, which the swaps need, gets the old
+/// value; a compare-and-swap compares with `buffer` and stores what the reply buffer held.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_atomic_op_nbx(
+    ep: ucp_ep_h,
+    opcode: ucp_atomic_op_t,
+    buffer: *const c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the handles are live, the parameters are valid, and the buffers have the width.
+    guard("ucp_atomic_op_nbx", || unsafe {
+        let (ep, params) = (object(ep)?, Params::new(param)?);
+        let op = match opcode {
+            UCP_ATOMIC_OP_ADD => AtomicOp::Add,
+            UCP_ATOMIC_OP_SWAP => AtomicOp::Swap,
+            UCP_ATOMIC_OP_CSWAP => AtomicOp::CompareSwap,
+            UCP_ATOMIC_OP_AND => AtomicOp::And,
+            UCP_ATOMIC_OP_OR => AtomicOp::Or,
+            UCP_ATOMIC_OP_XOR => AtomicOp::Xor,
+            _ => return Err(invalid(format_args!("there is no atomic operation {opcode}"))),
+        };
+        let width = params.datatype().filter(|datatype| {
+            datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_CONTIG && count == 1
+        });
+        let width = (width
+            .ok_or_else(|| invalid("an atomic needs a contiguous datatype and a count of 1"))?
+            >> UCP_DATATYPE_SHIFT) as usize;
+        let (operand, reply) = (
+            read_word(present(buffer, "the operand")?, width),
+            params.reply_buffer().unwrap_or(ptr::null_mut()),
+        );
+        AtomicCall { op, width, operand, reply }
+            .start(ep, remote_addr, rkey, &params.call(Shape::Send))
+            .map(result)
+    })
+}

@@ -1,0 +1,181 @@
+//! Workers: their life, addresses, progress and sleep.
+
+use ::ucp::{Address, EventSet, MAX_AM_HEADER, Worker, WorkerParams};
+
+use super::{request::MAX_DEBUG_STRING, *};
+
+/// Creates a worker, in the thread mode that is asked for.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_create(
+    context: ucp_context_h,
+    params: *const ucp_worker_params_t,
+    worker_p: *mut ucp_worker_h,
+) -> ucs_status_t {
+    // SAFETY: the handle is live, and the caller's struct is valid as its mask says.
+    guard("ucp_worker_create", || unsafe {
+        let (context, params, worker_p) =
+            (object(context)?, present(params, "params")?, present(worker_p, "worker_p")?);
+        let thread_mode = field!(params, UCP_WORKER_PARAM_FIELD_THREAD_MODE, thread_mode)
+            .unwrap_or(UCS_THREAD_MODE_SINGLE);
+        if thread_mode >= UCS_THREAD_MODE_LAST {
+            return Err(invalid(format_args!("there is no thread mode {thread_mode}")));
+        }
+        let edge_triggered = field!(params, UCP_WORKER_PARAM_FIELD_EVENTS, events)
+            .is_some_and(|events| events & UCP_WAKEUP_EDGE != 0);
+        let params = WorkerParams {
+            multi: thread_mode == UCS_THREAD_MODE_MULTI,
+            thread_mode,
+            name: field!(params, UCP_WORKER_PARAM_FIELD_NAME, name).and_then(|name| string(name)),
+            event_set: field!(params, UCP_WORKER_PARAM_FIELD_EVENT_FD, event_fd)
+                .map(|fd| EventSet { fd, edge_triggered }),
+            am_alignment: field!(params, UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT, am_alignment),
+            client_id: field!(params, UCP_WORKER_PARAM_FIELD_CLIENT_ID, client_id),
+            user_data: field!(params, UCP_WORKER_PARAM_FIELD_USER_DATA, user_data)
+                .map_or(0, <*mut c_void>::expose_provenance),
+        };
+        *worker_p = give(Worker::create(context, params)?);
+        Ok(UCS_OK)
+    })
+}
+
+/// Frees a worker with its endpoints, listeners and requests. Sends that have completed are still
+/// delivered; operations that have not are dropped without a callback.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_destroy(worker: ucp_worker_h) {
+    // SAFETY: the caller gives the handle up.
+    guard("ucp_worker_destroy", || unsafe { take(worker) }.map(Worker::destroy));
+}
+
+/// Describes a worker. An address that is asked for is freed with `ucp_worker_release_address`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_query(
+    worker: ucp_worker_h,
+    attr: *mut ucp_worker_attr_t,
+) -> ucs_status_t {
+    // SAFETY: the handle is live, and the caller's struct is valid as its mask says.
+    guard("ucp_worker_query", || unsafe {
+        let (worker, attr) = (object(worker)?, present(attr, "attr")?);
+        answer!(attr, UCP_WORKER_ATTR_FIELD_THREAD_MODE, thread_mode = worker.thread_mode);
+        answer!(
+            attr,
+            UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER,
+            max_am_header = if worker.features.am { MAX_AM_HEADER } else { 0 }
+        );
+        answer!(attr, UCP_WORKER_ATTR_FIELD_NAME, name = name_field(&worker.name));
+        answer!(attr, UCP_WORKER_ATTR_FIELD_MAX_INFO_STRING, max_debug_string = MAX_DEBUG_STRING);
+        if (*attr).field_mask & UCP_WORKER_ATTR_FIELD_ADDRESS != 0 {
+            let flags =
+                field!(attr, UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS, address_flags).unwrap_or(0);
+            let address = worker.address(flags & UCP_WORKER_ADDRESS_FLAG_NET_ONLY != 0)?;
+            give_bytes(&address, &raw mut (*attr).address, &raw mut (*attr).address_length)?;
+        }
+        Ok(UCS_OK)
+    })
+}
+
+/// Prints a worker's transports, and how many endpoints and connections it has.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_print_info(worker: ucp_worker_h, stream: *mut libc::FILE) {
+    // SAFETY: the handle is live, and the stream open.
+    guard("ucp_worker_print_info", || unsafe {
+        object(worker).and_then(|worker| print(stream, |text| worker.describe(text)))
+    });
+}
+
+/// Frees the bytes of an address. Peers can go on using their copies.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_release_address(
+    worker: ucp_worker_h,
+    address: *mut ucp_address_t,
+) {
+    let _ = worker;
+    // SAFETY: the caller gives the bytes up.
+    unsafe { release_bytes(address) };
+}
+
+/// Describes the worker that an address belongs to.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_address_query(
+    address: *mut ucp_address_t,
+    attr: *mut ucp_worker_address_attr_t,
+) -> ucs_status_t {
+    // SAFETY: the caller passes an address, and a struct that is valid as its mask says.
+    guard("ucp_worker_address_query", || unsafe {
+        let address = Address::unpack(prefix_of(address, "the address")?)?;
+        answer!(
+            present(attr, "attr")?,
+            UCP_WORKER_ADDRESS_ATTR_FIELD_UID,
+            worker_uid = address.worker_id()
+        );
+        Ok(UCS_OK)
+    })
+}
+
+/// Moves communication forward and runs callbacks, without waiting. Returns zero if nothing
+/// happened. A callback may call it again.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_progress(worker: ucp_worker_h) -> c_uint {
+    // SAFETY: the handle is live.
+    guard("ucp_worker_progress", || unsafe { object(worker) }.map(Worker::progress))
+}
+
+/// Gives the descriptor that turns readable, after `ucp_worker_arm`, when the worker has something
+/// to do. It belongs to the worker.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_get_efd(worker: ucp_worker_h, fd: *mut c_int) -> ucs_status_t {
+    // SAFETY: the handle is live, and `fd` a place for the result.
+    guard("ucp_worker_get_efd", || unsafe {
+        *present(fd, "fd")? = object(worker)?.event_fd()?;
+        Ok(UCS_OK)
+    })
+}
+
+/// Prepares a worker for sleep on its descriptor. `UCS_ERR_BUSY` means that there is work already:
+/// call `ucp_worker_progress` until it returns zero, and arm again.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_arm(worker: ucp_worker_h) -> ucs_status_t {
+    // SAFETY: the handle is live.
+    guard("ucp_worker_arm", || {
+        Ok(if unsafe { object(worker) }?.arm()? { UCS_OK } else { UCS_ERR_BUSY })
+    })
+}
+
+/// Sleeps until the worker may have something to do, or is signalled.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_wait(worker: ucp_worker_h) -> ucs_status_t {
+    // SAFETY: the handle is live.
+    guard("ucp_worker_wait", || unsafe { object(worker) }?.wait().map(|()| UCS_OK))
+}
+
+/// Pauses the processor briefly, in a loop that waits for a peer to write to `address`.
+#[unsafe(no_mangle)]
+pub extern "C" fn ucp_worker_wait_mem(worker: ucp_worker_h, address: *mut c_void) {
+    let _ = (worker, address);
+    std::hint::spin_loop();
+}
+
+/// Ends a worker's sleep, or prevents its next. Any thread may call it, in any thread mode.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_signal(worker: ucp_worker_h) -> ucs_status_t {
+    // SAFETY: the handle is live.
+    guard("ucp_worker_signal", || unsafe { object(worker) }?.signal().map(|()| UCS_OK))
+}
+
+/// Makes each endpoint's puts, gets and atomics so far take effect before its later ones.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_fence(worker: ucp_worker_h) -> ucs_status_t {
+    // SAFETY: the handle is live.
+    guard("ucp_worker_fence", || unsafe { object(worker) }.map(Worker::fence).map(|()| UCS_OK))
+}
+
+/// Flushes every endpoint of a worker, as `ucp_ep_flush_nbx` does one.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_flush_nbx(
+    worker: ucp_worker_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the handle is live, and the parameters are valid as their mask says.
+    guard("ucp_worker_flush_nbx", || unsafe {
+        Ok(result(object(worker)?.flush(&Params::new(param)?.call(Shape::Send))))
+    })
+}

@@ -1,0 +1,77 @@
+//! A worker's address: who and where it is, and what each of its ports says of itself.
+
+use std::sync::Arc;
+
+use ucs::{
+    Result, Status,
+    os::host,
+    wire::{Envelope, Reader},
+};
+use uct::{Identity, Peer, Port};
+
+const ENVELOPE: Envelope = Envelope { magic: *b"\x7frcA" };
+
+/// An address that has been checked.
+pub struct Address(pub(crate) Peer);
+
+/// Packs the address of `ports`, which listen from now on. One that cannot is left out, unless
+/// that leaves only `self` of several.
+pub(crate) fn pack<'a>(
+    me: Identity,
+    ports: impl Iterator<Item = &'a Arc<dyn Port>>,
+) -> Result<Vec<u8>> {
+    let label = format!("{}:{}", host::name(), std::process::id());
+    let mut body = Vec::new();
+    me.write(&mut body);
+    body.extend(host::machine_id().to_le_bytes());
+    body.push(label.len() as u8);
+    body.extend(label.as_bytes());
+    let (mut reachable, mut failures) = (false, Vec::new());
+    for port in ports {
+        match port.address() {
+            Ok(address) => {
+                reachable |= port.tl().name != uct::registry::SELF.name;
+                body.push(port.tl().id);
+                body.extend((address.len() as u16).to_le_bytes());
+                body.extend(address);
+            }
+            Err(error) => failures.push((port.tl().name, error)),
+        }
+    }
+    for (name, error) in failures {
+        if !reachable || error.status() == Status::EXCEEDS_LIMIT {
+            return Err(error);
+        }
+        ucs::warn!("peers cannot reach this worker by {name}: {error}");
+    }
+    Ok(ENVELOPE.seal(&body))
+}
+
+impl Address {
+    /// Reads an address of unknown length; `prefix(n)` gives its first `n` bytes.
+    pub fn unpack<'a>(prefix: impl Fn(usize) -> Option<&'a [u8]>) -> Result<Self> {
+        let body = ENVELOPE
+            .open(prefix)
+            .and_then(|body| Self::decode(body).ok_or(ucs::wire::Flaw::Damaged));
+        body.map_err(|flaw| {
+            Status::INVALID_ADDR.because(format_args!("cannot use the worker address: {flaw}"))
+        })
+    }
+
+    pub(crate) fn decode(body: &[u8]) -> Option<Self> {
+        let mut reader = Reader(body);
+        let (identity, machine, length) =
+            (Identity::read(&mut reader)?, reader.u64()?, reader.u8()?);
+        let label = reader.bytes(length.into())?.escape_ascii().to_string();
+        let mut ports = Vec::new();
+        while let Some(id) = reader.u8() {
+            let length = reader.u16()?;
+            ports.push((id, reader.bytes(length.into())?.to_vec()));
+        }
+        Some(Self(Peer { identity, machine, label, ports }))
+    }
+
+    pub fn worker_id(&self) -> u64 {
+        self.0.identity.id
+    }
+}

@@ -1,0 +1,297 @@
+//! A user's buffer of any datatype, seen as a run of bytes.
+
+use std::{ffi::c_void, mem, ptr::NonNull, slice};
+
+use ucs::{Result, Status};
+
+/// One piece of a scattered buffer.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct IoVec {
+    pub address: *mut u8,
+    pub length: usize,
+}
+
+/// The functions that pack and unpack a user's own datatype. They must not call the worker.
+#[derive(Clone, Copy)]
+pub struct GenericOps {
+    pub start_pack: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void,
+    pub start_unpack: unsafe extern "C" fn(*mut c_void, *mut c_void, usize) -> *mut c_void,
+    pub packed_size: unsafe extern "C" fn(*mut c_void) -> usize,
+    pub pack: unsafe extern "C" fn(*mut c_void, usize, *mut c_void, usize) -> usize,
+    pub unpack: unsafe extern "C" fn(*mut c_void, usize, *const c_void, usize) -> Status,
+    pub finish: unsafe extern "C" fn(*mut c_void),
+}
+
+/// A user's own datatype.
+#[derive(Clone, Copy)]
+pub struct Generic {
+    pub ops: GenericOps,
+    pub context: *mut c_void,
+}
+
+/// A generic datatype at work on one buffer. It has its own copy of the functions, because MPICH
+/// destroys a datatype from within `finish`.
+struct Packer {
+    ops: GenericOps,
+    state: *mut c_void,
+    /// The first pieces of a message that is still arriving.
+    staged: Vec<u8>,
+}
+
+impl Drop for Packer {
+    fn drop(&mut self) {
+        // SAFETY: the state came from a start function of the same type.
+        unsafe { (self.ops.finish)(self.state) };
+    }
+}
+
+#[derive(Clone)]
+struct Scatter {
+    pieces: NonNull<[IoVec]>,
+    /// The piece last used, and the offset at which it starts.
+    index: usize,
+    start: usize,
+}
+
+enum Layout {
+    Contiguous(*mut u8),
+    Scattered(Box<Scatter>),
+    Generic(Box<Packer>),
+}
+
+/// Memory that the user has lent for one operation. It is dropped before the operation's request
+/// completes.
+pub struct Buffer {
+    length: usize,
+    layout: Layout,
+}
+
+impl Buffer {
+    pub(crate) const EMPTY: Self =
+        Self { length: 0, layout: Layout::Contiguous(std::ptr::dangling_mut()) };
+
+    /// # Safety
+    /// The bytes stay readable, and writable if received into, until the operation completes.
+    #[inline(always)]
+    pub unsafe fn contiguous(address: *const u8, length: usize) -> Self {
+        if length == 0 {
+            Self::EMPTY
+        } else {
+            Self { length, layout: Layout::Contiguous(address.cast_mut()) }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::contiguous`], for the list and for each piece.
+    pub unsafe fn scattered(pieces: &[IoVec]) -> Result<Self> {
+        let length = pieces.iter().try_fold(0_usize, |sum, piece| {
+            sum.checked_add(piece.length).filter(|sum| {
+                *sum <= isize::MAX as usize && (piece.length == 0 || !piece.address.is_null())
+            })
+        });
+        match (length, pieces) {
+            (None, _) => Err(Status::INVALID_PARAM
+                .because("an iov entry has a NULL buffer or an impossible length")),
+            // SAFETY: the caller vouches for each piece.
+            (_, [only]) => Ok(unsafe { Self::contiguous(only.address, only.length) }),
+            (Some(length), _) => {
+                let scatter = Scatter { pieces: pieces.into(), index: 0, start: 0 };
+                Ok(Self { length, layout: Layout::Scattered(Box::new(scatter)) })
+            }
+        }
+    }
+
+    /// # Safety
+    /// The datatype's functions accept `address` and `count`, until the operation completes.
+    pub unsafe fn generic(
+        Generic { ops, context }: Generic,
+        address: *mut c_void,
+        count: usize,
+        sending: bool,
+    ) -> Self {
+        // SAFETY: as the caller vouches.
+        unsafe {
+            let state = if sending {
+                (ops.start_pack)(context, address, count)
+            } else {
+                (ops.start_unpack)(context, address, count)
+            };
+            let packer = Packer { ops, state, staged: Vec::new() };
+            Self { length: (ops.packed_size)(state), layout: Layout::Generic(Box::new(packer)) }
+        }
+    }
+
+    #[inline(always)]
+    pub fn length(&self) -> usize {
+        self.length
+    }
+
+    #[inline(always)]
+    pub(crate) fn address(&self) -> Option<*mut u8> {
+        if let Layout::Contiguous(address) = self.layout { Some(address) } else { None }
+    }
+
+    #[inline(always)]
+    pub(crate) fn as_slice(&self) -> Option<&[u8]> {
+        // SAFETY: the constructor's caller vouched for the bytes.
+        self.address().map(|address| unsafe { slice::from_raw_parts(address, self.length) })
+    }
+
+    pub(crate) fn is_generic(&self) -> bool {
+        matches!(self.layout, Layout::Generic(_))
+    }
+
+    /// A second view of plain memory, for a holder of a part of the same request.
+    pub(crate) fn view(&self) -> Option<Self> {
+        let layout = match &self.layout {
+            Layout::Contiguous(address) => Layout::Contiguous(*address),
+            Layout::Scattered(scatter) => Layout::Scattered(scatter.clone()),
+            Layout::Generic(_) => return None,
+        };
+        Some(Self { length: self.length, layout })
+    }
+
+    /// The run of plain memory that starts at `offset`, which is empty if there is none.
+    #[inline]
+    fn locate(&mut self, offset: usize) -> IoVec {
+        let none = IoVec { address: std::ptr::dangling_mut(), length: 0 };
+        let (piece, start) = match &mut self.layout {
+            _ if offset >= self.length => return none,
+            Layout::Generic(_) => return none,
+            Layout::Contiguous(address) => (IoVec { address: *address, length: self.length }, 0),
+            Layout::Scattered(at) => {
+                // SAFETY: the constructor's caller vouched for the list.
+                let pieces = unsafe { at.pieces.as_ref() };
+                while offset < at.start {
+                    at.index -= 1;
+                    at.start -= pieces[at.index].length;
+                }
+                while offset - at.start >= pieces[at.index].length {
+                    at.start += pieces[at.index].length;
+                    at.index += 1;
+                }
+                (pieces[at.index], at.start)
+            }
+        };
+        IoVec {
+            address: piece.address.wrapping_add(offset - start),
+            length: piece.length - (offset - start),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn span(&mut self, offset: usize) -> &[u8] {
+        let IoVec { address, length } = self.locate(offset);
+        // SAFETY: the run lies in the buffer.
+        unsafe { slice::from_raw_parts(address, length) }
+    }
+
+    #[inline]
+    pub(crate) fn span_mut(&mut self, offset: usize) -> &mut [u8] {
+        let IoVec { address, length } = self.locate(offset);
+        // SAFETY: the run lies in the buffer, which was lent to be received into.
+        unsafe { slice::from_raw_parts_mut(address, length) }
+    }
+
+    /// Stores `bytes` at `offset`. `ends` tells whether they end a message of the sender's: a
+    /// generic type is given only whole ones, since MPICH can unpack only what it packed at once.
+    #[inline(always)]
+    pub(crate) fn write(&mut self, offset: usize, bytes: &[u8], ends: bool) -> Status {
+        if offset > self.length || bytes.len() > self.length - offset {
+            return Status::MESSAGE_TRUNCATED;
+        }
+        let Layout::Contiguous(address) = self.layout else {
+            return self.write_pieces(offset, bytes, ends);
+        };
+        // SAFETY: the range was checked to lie in the buffer.
+        unsafe { ucs::copy(bytes, address.add(offset)) };
+        Status::OK
+    }
+
+    fn write_pieces(&mut self, mut offset: usize, mut bytes: &[u8], ends: bool) -> Status {
+        if let Layout::Generic(packer) = &mut self.layout {
+            let start = offset.saturating_sub(packer.staged.len());
+            if !ends || !packer.staged.is_empty() {
+                packer.staged.extend_from_slice(bytes);
+            }
+            let bytes = if packer.staged.is_empty() { bytes } else { &packer.staged };
+            if !ends || bytes.is_empty() {
+                return Status::OK;
+            }
+            // SAFETY: the range lies within the packed size.
+            let status = unsafe {
+                (packer.ops.unpack)(packer.state, start, bytes.as_ptr().cast(), bytes.len())
+            };
+            packer.staged.clear();
+            return if status.is_error() { status } else { Status::OK };
+        }
+        while !bytes.is_empty() {
+            let span = self.span_mut(offset);
+            let (piece, rest) = bytes.split_at(span.len().min(bytes.len()));
+            span[..piece.len()].copy_from_slice(piece);
+            (offset, bytes) = (offset + piece.len(), rest);
+        }
+        Status::OK
+    }
+
+    /// Appends some of the `most` bytes from `offset` on to `bytes`, at least one, and counts them.
+    pub(crate) fn read(
+        &mut self,
+        offset: usize,
+        most: usize,
+        bytes: &mut Vec<u8>,
+    ) -> Result<usize> {
+        bytes.try_reserve(most).map_err(|_| {
+            Status::NO_MEMORY.because(format_args!("no memory to pack {most} bytes"))
+        })?;
+        let Layout::Generic(packer) = &self.layout else {
+            let span = self.span(offset);
+            let piece = &span[..span.len().min(most)];
+            bytes.extend_from_slice(piece);
+            return Ok(piece.len());
+        };
+        // SAFETY: there is room for `most` bytes, and the function says how many it wrote.
+        unsafe {
+            let packed = (packer.ops.pack)(
+                packer.state,
+                offset,
+                bytes.spare_capacity_mut().as_mut_ptr().cast(),
+                most,
+            );
+            if !(1..=most).contains(&packed) {
+                return Err(Status::INVALID_PARAM.because(format_args!(
+                    "a generic datatype packed {packed} bytes when asked for at most {most}"
+                )));
+            }
+            bytes.set_len(bytes.len() + packed);
+            Ok(packed)
+        }
+    }
+}
+
+/// Collects a message of known length that has no user's buffer to go to.
+#[derive(Default)]
+pub(crate) struct Collector(pub Vec<u8>);
+
+impl Collector {
+    /// Empties the collector and makes room. Pages are touched only as bytes arrive, so a peer
+    /// gains nothing by announcing more than it sends.
+    pub fn prepare(&mut self, length: usize) -> Result<(), Status> {
+        self.0.clear();
+        self.0.try_reserve_exact(length).map_err(|_| Status::NO_MEMORY)
+    }
+
+    /// The room after the bytes so far, for the kernel to write to.
+    pub fn room(&mut self) -> &mut [u8] {
+        // SAFETY: the bytes are only written, and any value is a valid `u8`.
+        unsafe { mem::transmute(self.0.spare_capacity_mut()) }
+    }
+
+    /// Takes in `length` bytes that were written to [`Self::room`].
+    pub fn placed(&mut self, length: usize) {
+        assert!(length <= self.room().len());
+        // SAFETY: the transport has written them.
+        unsafe { self.0.set_len(self.0.len() + length) };
+    }
+}

@@ -1,0 +1,68 @@
+//! What the workers of one user of the library share: settings, resources and mapped memory.
+
+use std::sync::Arc;
+
+use ucs::{Result, Status, config::Settings};
+use uct::registry::{self, Resource};
+
+use crate::{UserArea, rma::Regions};
+
+/// What the user said it needs.
+#[derive(Clone, Copy, Default)]
+pub struct Features {
+    pub tag: bool,
+    pub rma: bool,
+    pub atomic32: bool,
+    pub atomic64: bool,
+    pub wakeup: bool,
+    pub stream: bool,
+    pub am: bool,
+}
+
+pub struct ContextParams {
+    pub settings: Settings,
+    pub features: Features,
+    pub user_area: UserArea,
+    pub name: Option<String>,
+    /// Whether the user asked for a context that threads may share. Every context may be.
+    pub shared_by_threads: bool,
+    /// The minor version of the interface that the user was built against.
+    pub api_minor: u32,
+}
+
+pub struct Context {
+    pub api_minor: u32,
+    pub name: String,
+    pub features: Features,
+    pub shared_by_threads: bool,
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) resources: Vec<Resource>,
+    pub(crate) user_area: UserArea,
+    pub(crate) regions: Regions,
+}
+
+impl Context {
+    pub fn new(params: ContextParams) -> Result<Arc<Self>> {
+        let ContextParams { settings, features, user_area, name, shared_by_threads, api_minor } =
+            params;
+        if user_area.size > UserArea::MAX_SIZE {
+            return Err(Status::INVALID_PARAM.because(format_args!(
+                "request_size {} is over the limit of {}",
+                user_area.size,
+                UserArea::MAX_SIZE
+            )));
+        }
+        let (resources, settings) = (registry::select(&settings)?, Arc::new(settings));
+        let shares_memory = resources.iter().any(|resource| resource.tl == registry::POSIX.name);
+        Ok(Arc::new_cyclic(|context| Self {
+            name: name.unwrap_or_else(|| format!("{:p}", context.as_ptr())),
+            features,
+            api_minor,
+            shared_by_threads,
+            regions: Regions::new(settings.clone(), shares_memory),
+            settings,
+            resources,
+            user_area,
+        }))
+    }
+}

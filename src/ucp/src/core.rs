@@ -1,0 +1,62 @@
+//! All protocol state of one worker. Each protocol's module adds its own methods.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use ucs::Slab;
+use uct::Port;
+
+use crate::{
+    Context,
+    am::ActiveMessages,
+    endpoint::Endpoints,
+    link::{Link, LinkKey},
+    listener::Listeners,
+    op::Op,
+    request::Completions,
+    rma::Region,
+    rndv::{Pulling, Pushing},
+    stream::Streams,
+    tag::Tags,
+};
+
+pub(crate) struct Core {
+    /// Dropped first, since a pull may have to wait for its sender's last write.
+    pub pulls: VecDeque<Pulling>,
+    pub pushes: VecDeque<Pushing>,
+    pub links: Slab<Link>,
+    /// The links that have something to send, or may be ready to close.
+    pub backlog: Vec<LinkKey>,
+    /// The links that may have remote accesses which no flush has confirmed.
+    pub unconfirmed: Vec<LinkKey>,
+    /// Why writes were lost with their link, until a flush of the worker has said so.
+    pub lost_writes: ucs::Status,
+    /// The links whose connection is being made.
+    pub dialing: rustc_hash::FxHashSet<LinkKey>,
+    pub ops: Slab<Op>,
+    pub tags: Tags,
+    pub am: ActiveMessages,
+    pub streams: Streams,
+    pub endpoints: Endpoints,
+    pub listeners: Listeners,
+    pub completions: Completions,
+    /// The region that a peer accessed last.
+    pub last_region: Option<Arc<Region>>,
+    /// Whether events are being handled, so that replies may wait to leave together.
+    pub polling: bool,
+    /// Whether any endpoint was ever in peer error mode. No peer then writes to our buffers, so
+    /// that a stopped one cannot hold a receive up.
+    pub careful: bool,
+    /// Whether a thread may be asleep on the worker's descriptor.
+    pub armed: bool,
+    pub ports: Vec<Arc<dyn Port>>,
+    pub transport: Arc<uct::Worker>,
+    pub context: Arc<Context>,
+}
+
+impl Core {
+    /// Whether progress has work to do even if nothing arrives.
+    #[inline(always)]
+    pub fn has_chores(&self) -> bool {
+        (self.backlog.len() | self.pulls.len() | self.pushes.len()) != 0
+    }
+}

@@ -1,0 +1,79 @@
+//! Flushing and closing an endpoint.
+
+use std::ptr::NonNull;
+
+use ucs::Status;
+
+use super::Endpoint;
+use crate::{Call, Outcome, core::Core, request::Request};
+
+impl Endpoint {
+    /// Completes when all that was sent has left, and all remote accesses have taken effect.
+    pub fn flush(&self, call: &Call) -> Outcome {
+        self.worker().operate(call, |state, request| match self.status.get() {
+            Status::OK => state.core.flush_link(self.link.get(), self.key, request),
+            _ if self.lost_nothing.get() && !self.is_careful() => {
+                state.core.completions.finish(request, Status::OK)
+            }
+            status => state.core.completions.finish(request, status),
+        })
+    }
+
+    /// Frees the endpoint. With `force` its requests end at once, as cancelled; without, they go
+    /// on, and the close completes as a flush would.
+    ///
+    /// # Safety
+    /// `this` is a live endpoint, and is not used again.
+    pub unsafe fn close(this: NonNull<Self>, force: bool, call: &Call) -> Outcome {
+        // SAFETY: the endpoint lives until it is taken out of the table, and its worker longer.
+        let (key, worker) = unsafe { (this.as_ref().key, this.as_ref().worker.as_ref()) };
+        if worker.is_inherited() {
+            return Outcome::OK;
+        }
+        let _guard = worker.lock();
+        let Some(ep) = worker.state().core.endpoints.get(key).cloned() else { return Outcome::OK };
+        // Callbacks of the requests that end here may still look at the endpoint.
+        worker.end_now(|| {
+            let core = &mut worker.state().core;
+            core.endpoints.remove(&ep);
+            core.streams.close(key, &mut core.completions);
+            if force {
+                core.close_by_force(&ep);
+            }
+        });
+        worker.operate(call, |state, request| {
+            state.core.close_in_order(&ep, force, request);
+            state.core.serve_backlog();
+            state.ifaces.reap();
+        })
+    }
+}
+
+impl Core {
+    fn close_by_force(&mut self, ep: &Endpoint) {
+        // Receives from a stopped peer end only with the connection.
+        if ep.is_careful() && self.is_last_user(ep) {
+            let key = ep.link.get();
+            self.unbind(ep);
+            self.abandon(key);
+        } else {
+            self.abort(ep, Status::CANCELED);
+        }
+        ep.status.set(Status::CANCELED);
+    }
+
+    fn close_in_order(&mut self, ep: &Endpoint, force: bool, request: Request) {
+        let key = ep.link.get();
+        if !ep.is_careful() && ep.sockets().is_none() {
+            request.forgive_departure();
+        }
+        if !force && ep.status.get().is_error() && (ep.is_careful() || !ep.lost_nothing.get()) {
+            self.completions.finish(request.share(), ep.status.get());
+        } else if !force {
+            self.flush_link(key, ep.key, request.share());
+        }
+        self.announce_close(key);
+        self.unbind(ep);
+        self.completions.finish(request, Status::OK);
+    }
+}

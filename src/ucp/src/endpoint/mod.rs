@@ -1,0 +1,269 @@
+//! Endpoints: a user's names for its peers.
+//!
+//! The n-th endpoint that a worker makes to a peer is paired with the n-th that the peer makes to
+//! it. Streams flow between such pairs, and an active message's reply endpoint is its sender's
+//! pair. If the user has not made that one yet, it is made for it, and claimed later.
+
+mod close;
+mod table;
+
+use std::{
+    cell::{Cell, OnceCell},
+    ffi::c_void,
+    net::SocketAddr,
+    ptr::NonNull,
+    rc::Rc,
+    sync::Arc,
+};
+
+use ucs::{Key, Result, Status, os::fork::Generation};
+use uct::Peer;
+
+pub(crate) use self::table::Endpoints;
+use crate::{
+    Address, Call, ConnRequest, Immediate, Outcome, Worker,
+    core::Core,
+    link::{self, LinkKey},
+    request::Request,
+    upcall::Upcall,
+};
+
+pub(crate) type EpKey = Key<Rc<Endpoint>>;
+
+/// The user's function for an endpoint that has failed.
+#[derive(Clone, Copy)]
+pub struct ErrorHandler {
+    call: unsafe extern "C" fn(*mut c_void, *const Endpoint, Status),
+    argument: *mut c_void,
+}
+
+impl ErrorHandler {
+    /// # Safety
+    /// `call` accepts `argument` for as long as the endpoint lives.
+    pub unsafe fn new(
+        call: unsafe extern "C" fn(*mut c_void, *const Endpoint, Status),
+        argument: *mut c_void,
+    ) -> Self {
+        Self { call, argument }
+    }
+}
+
+pub enum Destination {
+    /// With `loopback`, an endpoint to the worker itself is its own pair; without, the next one is.
+    Worker {
+        address: Address,
+        loopback: bool,
+    },
+    Server {
+        server: SocketAddr,
+        from: Option<SocketAddr>,
+        send_client_id: bool,
+    },
+    Client(Arc<ConnRequest>),
+}
+
+#[derive(Default)]
+pub struct EndpointParams {
+    /// Peer error mode: the peer's loss is noticed soon, and nothing waits for a stopped peer.
+    pub careful: bool,
+    pub error_handler: Option<ErrorHandler>,
+    pub user_data: Option<*mut c_void>,
+    pub name: Option<String>,
+}
+
+/// What an endpoint has once the user has made it.
+pub(crate) struct Claim {
+    careful: bool,
+    name: Option<Box<str>>,
+    peer: Option<Arc<Peer>>,
+    /// The local and the remote address of a client's or server's connection.
+    sockets: Option<Box<[SocketAddr; 2]>>,
+}
+
+/// Its cells are used under the worker's lock.
+pub struct Endpoint {
+    worker: NonNull<Worker>,
+    pub(crate) link: Cell<LinkKey>,
+    pub(crate) key: EpKey,
+    /// Its place in its link's list.
+    pub(crate) index: Cell<u32>,
+    /// `OK`, or why it can no longer send.
+    pub(crate) status: Cell<Status>,
+    /// Whether its peer left with nothing of ours undone.
+    pub(crate) lost_nothing: Cell<bool>,
+    /// The peer's id and its own number; `None` for a client or server.
+    pairing: Option<(u64, u32)>,
+    /// The number of the peer's endpoint that it is paired with.
+    pub(crate) pair: u32,
+    claim: OnceCell<Claim>,
+    error_handler: Cell<Option<ErrorHandler>>,
+    user_data: Cell<*mut c_void>,
+}
+
+const _: () = assert!(size_of::<Endpoint>() <= 128);
+
+impl Endpoint {
+    #[inline(always)]
+    pub fn worker(&self) -> &Worker {
+        // SAFETY: a worker owns its endpoints, and does not move.
+        unsafe { self.worker.as_ref() }
+    }
+
+    pub(crate) fn is_claimed(&self) -> bool {
+        self.claim.get().is_some()
+    }
+
+    pub fn is_careful(&self) -> bool {
+        self.claim.get().is_some_and(|claim| claim.careful)
+    }
+
+    pub(crate) fn peer(&self) -> Option<Arc<Peer>> {
+        self.claim.get()?.peer.clone()
+    }
+
+    pub fn name(&self) -> String {
+        let name = self.claim.get().and_then(|claim| claim.name.as_deref());
+        name.map_or_else(|| format!("{self:p}"), String::from)
+    }
+
+    pub fn sockets(&self) -> Option<[SocketAddr; 2]> {
+        self.claim.get()?.sockets.as_deref().copied()
+    }
+
+    pub fn user_data(&self) -> *mut c_void {
+        self.user_data.get()
+    }
+
+    /// Replaces the error handler and the user's data, where given.
+    pub fn modify(&self, params: &EndpointParams) {
+        let _guard = self.worker().lock();
+        self.error_handler.set(params.error_handler.or(self.error_handler.get()));
+        self.user_data.set(params.user_data.unwrap_or(self.user_data.get()));
+    }
+
+    fn claim(
+        &self,
+        params: EndpointParams,
+        peer: Option<Arc<Peer>>,
+        sockets: Option<[SocketAddr; 2]>,
+    ) {
+        self.modify(&params);
+        let claim = Claim {
+            careful: params.careful,
+            name: params.name.map(Box::from),
+            peer,
+            sockets: sockets.map(Box::new),
+        };
+        self.claim.get_or_init(|| claim);
+    }
+
+    /// Runs an operation that sends on the endpoint's link. `is_local` tells whether, given the
+    /// link, it can complete without an answer from the peer.
+    #[inline]
+    pub(crate) fn operate(
+        &self,
+        call: &Call,
+        is_local: impl FnOnce(&link::Link) -> bool,
+        start: impl FnOnce(&mut Core, LinkKey, Request),
+    ) -> Outcome {
+        self.worker().operate(call, |state, request| match state.link_for(self) {
+            Err(status) => state.core.completions.finish(request, status),
+            Ok(key) if call.immediate != Immediate::Required => {
+                start(&mut state.core, key, request)
+            }
+            Ok(key)
+                if state
+                    .core
+                    .links
+                    .get(key)
+                    .is_some_and(|link| link.is_drained() && is_local(link)) =>
+            {
+                start(&mut state.core, key, request);
+                state.core.complete_posted(key);
+            }
+            Ok(_) => state.core.completions.finish(request, Status::NO_RESOURCE),
+        })
+    }
+
+    /// Tries an operation that needs no request on the endpoint's link.
+    #[inline(always)]
+    pub(crate) fn at_once(&self, call: &Call, send: impl FnOnce(&mut link::Link) -> bool) -> bool {
+        call.may_skip_request()
+            && self
+                .worker()
+                .with(|state| state.core.links.get_mut(self.link.get()).is_some_and(send))
+    }
+}
+
+impl Worker {
+    /// The endpoint lives until it is closed, or the worker is destroyed.
+    pub fn create_endpoint(
+        &self,
+        destination: Destination,
+        params: EndpointParams,
+    ) -> Result<NonNull<Endpoint>> {
+        self.home.get_or_init(Generation::current);
+        let _guard = self.lock();
+        self.state().core.careful |= params.careful;
+        let (link, sockets) = match destination {
+            Destination::Worker { address, loopback } => {
+                return self.endpoint_to(address.0, loopback, params);
+            }
+            Destination::Server { server, from, send_client_id } => {
+                self.call_server(server, from, send_client_id)?
+            }
+            Destination::Client(request) => self.answer_client(&request)?,
+        };
+        let mut state = self.state();
+        let ep = state.core.endpoints.insert(self.into(), None, 0);
+        ep.claim(params, None, Some(sockets));
+        state.core.bind(&ep, link);
+        Ok(NonNull::from(&*ep))
+    }
+
+    fn endpoint_to(
+        &self,
+        peer: Peer,
+        loopback: bool,
+        params: EndpointParams,
+    ) -> Result<NonNull<Endpoint>> {
+        let mut state = self.state();
+        let is_self = peer.identity.id == self.transport.identity.id;
+        let known = state.core.endpoints.known_as(&peer);
+        if known.is_none() {
+            link::first_route(&state.core.ports, &peer)?;
+        }
+        let peer = known.unwrap_or_else(|| Arc::new(peer));
+        let ep = state.core.endpoints.next_to(self.into(), &peer, is_self && !loopback);
+        // One that was made for the user may have outlived the link that it was made for.
+        state.core.unbind(&ep);
+        ep.status.set(Status::OK);
+        ep.claim(params, Some(peer), None);
+        if ep.is_careful() {
+            state.read_mail(std::time::Duration::ZERO);
+            state.core.connect(&ep);
+        }
+        state.core.streams.list_if_ready(ep.key);
+        state.wake_for_chores();
+        Ok(NonNull::from(&*ep))
+    }
+
+    pub(crate) fn call_error_handler(&self, key: EpKey) {
+        let Some(ep) = self.state().core.endpoints.get(key).cloned() else { return };
+        if let Some(ErrorHandler { call, argument }) = ep.error_handler.get() {
+            // SAFETY: the handler's maker vouched for it, and `ep` outlives a close within it.
+            unsafe { call(argument, Rc::as_ptr(&ep), ep.status.get()) };
+        }
+    }
+}
+
+impl Core {
+    /// Marks an endpoint that has no link as failed, and tells the user.
+    pub(crate) fn fail_endpoint(&mut self, ep: &Endpoint, status: Status) {
+        ep.status.set(status);
+        self.streams.end_receives(ep.key, status, &mut self.completions);
+        if ep.error_handler.get().is_some() {
+            self.completions.upcalls.push_back(Upcall::EndpointFailed(ep.key));
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! A worker's endpoints, and what it remembers of each peer in order to pair them.
+
+use std::{
+    cell::OnceCell,
+    ptr::{self, NonNull},
+    rc::Rc,
+    sync::{Arc, Weak},
+};
+
+use rustc_hash::FxHashMap;
+use ucs::{Slab, Status};
+use uct::Peer;
+
+use super::{Endpoint, EpKey};
+use crate::{
+    Worker,
+    core::Core,
+    link::{LinkKey, Role},
+};
+
+/// Numbers fit 31 bits. This one marks the endpoints of a worker to itself that pair two by two.
+const CROSSWISE: u32 = 1 << 30;
+
+pub(crate) struct Acquaintance {
+    /// The link that new endpoints use.
+    pub link: LinkKey,
+    /// The last link that the peer dialed.
+    pub accepted: LinkKey,
+    /// How many endpoints the user has made to it: ordinary ones, and crosswise ones.
+    made: [u32; 2],
+    /// Its address, which its endpoints share.
+    address: Weak<Peer>,
+}
+
+#[derive(Default)]
+pub(crate) struct Endpoints {
+    all: Slab<Rc<Endpoint>>,
+    by_number: FxHashMap<(u64, u32), EpKey>,
+    peers: FxHashMap<u64, Acquaintance>,
+    /// Set once the worker is in its box.
+    pub worker: Option<NonNull<Worker>>,
+}
+
+impl Endpoints {
+    pub fn get(&self, key: EpKey) -> Option<&Rc<Endpoint>> {
+        self.all.get(key)
+    }
+
+    pub fn count(&self) -> usize {
+        self.all.len()
+    }
+
+    pub fn acquaintance(&mut self, id: u64) -> &mut Acquaintance {
+        let stranger = || Acquaintance {
+            link: LinkKey::NONE,
+            accepted: LinkKey::NONE,
+            made: [0; 2],
+            address: Weak::new(),
+        };
+        self.peers.entry(id).or_insert_with(stranger)
+    }
+
+    pub fn forget_link(&mut self, id: u64, key: LinkKey) {
+        let peer = self.acquaintance(id);
+        if peer.accepted == key {
+            peer.accepted = LinkKey::NONE;
+        }
+        if peer.link == key {
+            peer.link = peer.accepted;
+        }
+        if peer.link == LinkKey::NONE && peer.made == [0; 2] {
+            self.peers.remove(&id);
+        }
+    }
+
+    /// The copy of this address that other endpoints hold.
+    pub(super) fn known_as(&self, peer: &Peer) -> Option<Arc<Peer>> {
+        self.peers.get(&peer.identity.id)?.address.upgrade().filter(|known| **known == *peer)
+    }
+
+    pub(super) fn insert(
+        &mut self,
+        worker: NonNull<Worker>,
+        pairing: Option<(u64, u32)>,
+        pair: u32,
+    ) -> Rc<Endpoint> {
+        let key = self.all.next_key();
+        let ep = Rc::new(Endpoint {
+            worker,
+            link: LinkKey::NONE.into(),
+            key,
+            index: 0.into(),
+            status: Status::OK.into(),
+            lost_nothing: false.into(),
+            pairing,
+            pair,
+            claim: OnceCell::new(),
+            error_handler: None.into(),
+            user_data: ptr::null_mut::<std::ffi::c_void>().into(),
+        });
+        self.all.insert(ep.clone());
+        self.by_number.extend(pairing.map(|pairing| (pairing, key)));
+        ep
+    }
+
+    fn numbered(&mut self, worker: NonNull<Worker>, id: u64, number: u32) -> Rc<Endpoint> {
+        let found = self.by_number.get(&(id, number)).and_then(|key| self.all.get(*key)).cloned();
+        found.unwrap_or_else(|| {
+            self.insert(
+                worker,
+                Some((id, number)),
+                if number & CROSSWISE == 0 { number } else { number ^ 1 },
+            )
+        })
+    }
+
+    /// The user's next endpoint to `peer`.
+    pub(super) fn next_to(
+        &mut self,
+        worker: NonNull<Worker>,
+        peer: &Arc<Peer>,
+        crosswise: bool,
+    ) -> Rc<Endpoint> {
+        let acquaintance = self.acquaintance(peer.identity.id);
+        acquaintance.address = Arc::downgrade(peer);
+        let made = &mut acquaintance.made[usize::from(crosswise)];
+        let number = *made | if crosswise { CROSSWISE } else { 0 };
+        *made = (*made + 1) % CROSSWISE;
+        self.numbered(worker, peer.identity.id, number)
+    }
+
+    pub(super) fn remove(&mut self, ep: &Endpoint) -> Option<Rc<Endpoint>> {
+        ep.pairing.map(|pairing| self.by_number.remove(&pairing));
+        self.all.remove(ep.key)
+    }
+}
+
+impl Core {
+    /// The endpoint that a message on the link means by `number`. One that the user has closed is
+    /// made again only `for_reply`.
+    pub(crate) fn endpoint_named(
+        &mut self,
+        key: LinkKey,
+        number: u32,
+        for_reply: bool,
+    ) -> Option<EpKey> {
+        let link = self.links.get(key)?;
+        let Role::Shared(id) = link.role else { return link.endpoints.first().copied() };
+        let table = &mut self.endpoints;
+        if !for_reply
+            && !table.by_number.contains_key(&(id, number))
+            && number % CROSSWISE
+                < table.acquaintance(id).made[usize::from(number & CROSSWISE != 0)]
+        {
+            return None;
+        }
+        let ep = table.numbered(table.worker?, id, number);
+        if !ep.is_claimed() && ep.link.get() == LinkKey::NONE {
+            ep.status.set(Status::OK);
+            self.bind(&ep, key);
+        }
+        Some(ep.key)
+    }
+}

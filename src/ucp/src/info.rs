@@ -1,0 +1,154 @@
+//! What contexts, workers and endpoints say of themselves.
+
+use std::fmt::{self, Write};
+
+use uct::{
+    Lane,
+    registry::{self, Device},
+};
+
+use crate::{Context, Endpoint, Worker, link};
+
+impl Context {
+    /// Open MPI reads the `resource` lines, which must keep their shape and stay under 128 bytes.
+    pub fn describe(&self, out: &mut impl Write) -> fmt::Result {
+        writeln!(out, "#\n# UCP context '{}' (rucx {})\n#", self.name, env!("CARGO_PKG_VERSION"))?;
+        let devices = (0..).zip(&self.resources).flat_map(|(md, resource)| {
+            resource.device_names().into_iter().map(move |name| (md, resource.tl, name))
+        });
+        for (index, (md, tl, device)) in devices.enumerate() {
+            writeln!(
+                out,
+                "#      resource {index:<2} :  md {md:<2} dev {index:<2} flags -- {tl}/{device}"
+            )?;
+        }
+        writeln!(out, "#")
+    }
+
+    /// The name of the device that has `ip`, or else of the first.
+    fn net_device(&self, ip: Option<std::net::IpAddr>) -> &str {
+        let devices = || {
+            self.resources
+                .iter()
+                .filter(|resource| resource.tl == registry::TCP.name)
+                .flat_map(|resource| &resource.devices)
+        };
+        let has_it = |device: &&Device| matches!(device, Device::Net(interface) if Some(interface.address) == ip);
+        devices().find(has_it).or(devices().next()).map_or("", Device::name)
+    }
+}
+
+impl Worker {
+    pub fn describe(&self, out: &mut impl Write) -> fmt::Result {
+        let (endpoints, links) =
+            self.with(|state| (state.core.endpoints.count(), state.core.links.len()));
+        let transports: Vec<_> =
+            self.context.resources.iter().map(|resource| resource.tl).collect();
+        writeln!(out, "#\n# UCP worker '{}'\n#", self.name)?;
+        writeln!(out, "#              transports: {}", transports.join(", "))?;
+        writeln!(
+            out,
+            "#               endpoints: {endpoints}\n#             connections: {links}\n#"
+        )
+    }
+}
+
+/// How an endpoint reaches its peer.
+struct Path<'a> {
+    /// Transport and device.
+    lanes: Vec<(&'static str, &'a str)>,
+    rendezvous_from: Option<usize>,
+}
+
+impl Endpoint {
+    /// Connects, so as to tell what is rather than what is likely.
+    fn path(&self) -> Path<'_> {
+        let context = &self.worker().context;
+        self.worker().with(|state| {
+            let link = state.link_for(self).ok().and_then(|key| state.core.links.get(key));
+            let lane = |tl: &'static str, ip| {
+                (
+                    tl,
+                    if tl == registry::TCP.name {
+                        context.net_device(ip)
+                    } else {
+                        Device::Memory.name()
+                    },
+                )
+            };
+            let lanes = match link.map(|link| link.lane.as_ref()) {
+                None => Vec::new(),
+                Some(Some(Lane::Sm(sm))) if sm.is_loopback() => {
+                    vec![lane(registry::SELF.name, None)]
+                }
+                Some(Some(Lane::Sm(sm))) if sm.copies_directly() => {
+                    vec![lane(registry::POSIX.name, None), lane(registry::CMA.name, None)]
+                }
+                Some(Some(Lane::Sm(_))) => vec![lane(registry::POSIX.name, None)],
+                Some(Some(Lane::Tcp(tcp))) => vec![lane(registry::TCP.name, tcp.local_ip())],
+                Some(None) => {
+                    let planned = self
+                        .peer()
+                        .and_then(|peer| link::first_route(&state.core.ports, &peer).ok());
+                    vec![lane(
+                        planned.unwrap_or(registry::TCP.name),
+                        self.sockets().map(|[local, _]| local.ip()),
+                    )]
+                }
+            };
+            let rendezvous_from = link.map(|link| link.rendezvous_from);
+            state.wake_for_chores();
+            Path { lanes, rendezvous_from }
+        })
+    }
+
+    /// The transports in use, each with its device.
+    pub fn transports(&self) -> Vec<(&'static str, &str)> {
+        self.path().lanes
+    }
+
+    /// A rough time in seconds for one message of `length` bytes, from typical figures for the
+    /// lane in use and the stated speed of its adapter. It serves to compare endpoints.
+    pub fn estimate(&self, length: usize) -> f64 {
+        let (latency, bytes_per_second) = match self.path().lanes[..] {
+            [("self", _)] => (3e-8, 1e10),
+            [("posix", _), _] => (2e-7, 1.5e10),
+            [("posix", _)] => (2e-7, 8e9),
+            [(_, device), ..] => {
+                let devices =
+                    self.worker().context.resources.iter().flat_map(|resource| &resource.devices);
+                let speed =
+                    devices.filter(|other| other.name() == device).find_map(
+                        |device| match device {
+                            Device::Net(interface) => {
+                                Some(interface.speed()).filter(|speed| *speed > 0)
+                            }
+                            Device::Memory => None,
+                        },
+                    );
+                (1e-5, speed.map_or(4e9, |megabits| f64::from(megabits) * 1e6 / 8.0))
+            }
+            [] => return f64::INFINITY,
+        };
+        latency + length as f64 / bytes_per_second
+    }
+
+    pub fn describe(&self, out: &mut impl Write) -> fmt::Result {
+        let Path { lanes, rendezvous_from } = self.path();
+        writeln!(out, "#\n# UCP endpoint '{}'\n#", self.name())?;
+        match (self.peer(), self.sockets()) {
+            (Some(peer), _) => writeln!(out, "#               peer: {peer}")?,
+            (_, Some([_, remote])) => writeln!(out, "#               peer: {remote}")?,
+            _ => {}
+        }
+        for (index, (tl, device)) in lanes.iter().enumerate() {
+            writeln!(out, "#            lane[{index}]: {tl}/{device}")?;
+        }
+        match rendezvous_from {
+            Some(usize::MAX) => writeln!(out, "#         rendezvous: never")?,
+            Some(size) => writeln!(out, "#         rendezvous: from {size} bytes")?,
+            None => writeln!(out, "#             failed: {}", self.status.get())?,
+        }
+        writeln!(out, "#")
+    }
+}

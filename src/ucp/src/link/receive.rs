@@ -1,0 +1,278 @@
+//! Hands each arriving message to its protocol, and the pieces of a long one to where they belong.
+
+use std::sync::Arc;
+
+use ucs::Status;
+use uct::{Destinations, Event};
+
+use super::{LinkKey, Role};
+use crate::{
+    Buffer,
+    am::Arrival,
+    buffer::Collector,
+    core::Core,
+    endpoint::EpKey,
+    message::{self, Message, TAG},
+    op::{OpKey, OpKind},
+    request::Request,
+    rma::Region,
+    rndv::Offered,
+};
+
+/// Where a message's payload goes.
+pub(crate) enum Sink {
+    Nowhere,
+    /// The receive that an eager message has matched.
+    Receive {
+        buffer: Buffer,
+        request: Request,
+        status: Status,
+    },
+    /// An eager message that matched nothing when it began.
+    Unexpected {
+        tag: u64,
+        ack: Option<u64>,
+        bytes: Collector,
+    },
+    Active(Box<Arrival>),
+    Stream(EpKey),
+    Op(OpKey),
+    /// A put, at an address in the region.
+    Region(Arc<Region>),
+}
+
+/// A payload that is on its way.
+pub(crate) struct Inflow {
+    pub sink: Sink,
+    /// Where in the sink the next byte goes.
+    pub offset: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Piece<'a> {
+    Bytes(&'a [u8]),
+    /// This many bytes, which the transport has put in their place.
+    Placed(usize),
+}
+
+impl Piece<'_> {
+    pub fn length(self) -> usize {
+        match self {
+            Self::Bytes(bytes) => bytes.len(),
+            Self::Placed(length) => length,
+        }
+    }
+
+    pub fn write(self, buffer: &mut Buffer, offset: usize, ends: bool) -> Status {
+        match self {
+            Self::Bytes(bytes) => buffer.write(offset, bytes, ends),
+            Self::Placed(_) => Status::OK,
+        }
+    }
+
+    fn collect(self, collector: &mut Collector) {
+        match self {
+            Self::Bytes(bytes) => collector.0.extend_from_slice(bytes),
+            Self::Placed(length) => collector.placed(length),
+        }
+    }
+}
+
+impl From<Sink> for Inflow {
+    fn from(sink: Sink) -> Self {
+        Self { sink, offset: 0 }
+    }
+}
+
+impl Core {
+    #[inline(always)]
+    pub(crate) fn on_event(&mut self, event: Event<'_>) {
+        if let Event::Message { cookie, id: TAG, data, remaining: 0 } = event
+            && let Some((Message::Tag { tag }, payload)) = Message::decode(TAG, data)
+        {
+            return self.on_whole_tag(LinkKey::from_bits(cookie), tag, payload);
+        }
+        self.on_other_event(event);
+    }
+
+    #[inline(never)]
+    fn on_other_event(&mut self, event: Event<'_>) {
+        self.polling = true;
+        match event {
+            Event::Message { cookie, id, data, remaining } => {
+                let key = LinkKey::from_bits(cookie);
+                if let Err(status) = self.on_message(key, id, data, remaining) {
+                    let cause = if status == Status::NO_MEMORY {
+                        "there is no memory for"
+                    } else {
+                        "the peer broke the protocol with"
+                    };
+                    let length = data.len() + remaining;
+                    self.fail_link(
+                        key,
+                        status.because(format_args!(
+                            "{cause} a message of kind {id} and {length} bytes"
+                        )),
+                    );
+                }
+            }
+            Event::Data { cookie, data } => {
+                self.on_piece(LinkKey::from_bits(cookie), Piece::Bytes(data))
+            }
+            Event::Placed { cookie, length } => {
+                self.on_piece(LinkKey::from_bits(cookie), Piece::Placed(length))
+            }
+            Event::Lost { cookie, status } => self.on_lost(LinkKey::from_bits(cookie), status),
+        }
+        self.polling = false;
+    }
+
+    #[inline(always)]
+    fn on_message(
+        &mut self,
+        key: LinkKey,
+        id: u8,
+        data: &[u8],
+        remaining: usize,
+    ) -> Result<(), Status> {
+        const BROKEN: Status = Status::IO_ERROR;
+        let (message, payload) = Message::decode(id, data).ok_or(BROKEN)?;
+        let length = payload.len() + remaining;
+        let inflow = match (message, self.links.get(key).ok_or(BROKEN)?.role) {
+            (Message::Data { sink, offset }, Role::Rail(owner)) => {
+                self.on_data(owner, sink, offset, length).ok_or(BROKEN)?
+            }
+            (_, Role::Rail(_)) => return Err(BROKEN),
+            (Message::Active { envelope }, _) if remaining == 0 => {
+                return self.on_whole_active(key, envelope, payload);
+            }
+            (Message::Data { sink, offset }, _) => {
+                self.on_data(key, sink, offset, length).ok_or(BROKEN)?
+            }
+            (Message::Tag { tag }, _) => self.on_tag(key, tag, None, length)?.into(),
+            (Message::TagSync { tag, op }, _) => self.on_tag(key, tag, Some(op), length)?.into(),
+            (Message::Active { envelope }, _) => {
+                self.on_active(key, envelope, length, None)?.into()
+            }
+            (Message::ActiveOffer { envelope, op, length: offered, address, slot }, _) => {
+                let offer = Offered::new(key, op, offered, address, slot).ok_or(BROKEN)?;
+                self.on_active(key, envelope, length, Some(offer))?.into()
+            }
+            (Message::Stream { endpoint }, _) => self
+                .endpoint_named(key, endpoint as u32, false)
+                .map_or(Sink::Nowhere, Sink::Stream)
+                .into(),
+            (Message::Put { region, address }, _) => self.on_put(key, region, address, length),
+            _ if length > 0 => return Err(BROKEN),
+            _ => return self.on_control(key, message).ok_or(BROKEN),
+        };
+        self.feed(key, inflow, Piece::Bytes(payload), remaining);
+        Ok(())
+    }
+
+    /// Handles a message that has no payload.
+    fn on_control(&mut self, key: LinkKey, message: Message) -> Option<()> {
+        match message {
+            Message::TagOffer { tag, op, length, address, slot } => {
+                self.on_tag_offer(tag, Offered::new(key, op, length, address, slot)?)
+            }
+            Message::Help { op, address } => self.on_help(key, op, address),
+            Message::Ready { op, sink, packed } => self.on_ready(key, op, sink, packed != 0)?,
+            Message::Done { op, status, value } => {
+                self.on_done(key, op, message::status_from(status), value)
+            }
+            Message::Revoke { tag, op } => self.on_revoke(key, tag, op),
+            Message::Get { region, address, length, op } => {
+                self.on_get(key, region, address, length, op)
+            }
+            Message::Atomic { region, address, kind, operand, swap, op } => {
+                self.on_atomic(
+                    key,
+                    region,
+                    address,
+                    crate::Atomic::from_wire(kind, operand, swap)?,
+                    op,
+                );
+            }
+            Message::Flush { op } => self.on_flush(key, op),
+            Message::Credit { bytes } => {
+                let link = self.links.get_mut(key)?;
+                link.credit = link.credit.saturating_add(bytes as usize);
+            }
+            Message::Watch {} => self.watch(key, false),
+            Message::Close {} => self.on_close(key),
+            Message::Bye {} => self.on_bye(key),
+            _ => return None,
+        }
+        Some(())
+    }
+
+    fn on_piece(&mut self, key: LinkKey, piece: Piece<'_>) {
+        let Some(link) = self.links.get_mut(key) else { return };
+        if let Some((inflow, remaining)) = link.inflow.take() {
+            self.feed(key, inflow, piece, remaining - piece.length());
+        }
+    }
+
+    /// Delivers one piece of a payload, after which `remaining` bytes are to come.
+    fn feed(&mut self, key: LinkKey, mut inflow: Inflow, piece: Piece<'_>, remaining: usize) {
+        let (offset, ends) = (inflow.offset, remaining == 0);
+        inflow.offset += piece.length();
+        match &mut inflow.sink {
+            Sink::Nowhere => {}
+            Sink::Receive { buffer, status: status @ Status::OK, .. } => {
+                *status = piece.write(buffer, offset, ends)
+            }
+            Sink::Receive { .. } => {}
+            Sink::Unexpected { bytes, .. } => piece.collect(bytes),
+            Sink::Active(arrival) => piece.collect(&mut arrival.bytes),
+            Sink::Stream(ep) => self.on_stream_piece(*ep, piece, ends),
+            Sink::Op(op) => self.on_data_piece(*op, offset, piece, ends),
+            Sink::Region(region) => self.on_put_piece(key, region, offset, piece),
+        }
+        match (self.links.get_mut(key), inflow.sink) {
+            (_, Sink::Unexpected { tag, ack, bytes }) if ends => {
+                self.on_collected_tag(key, tag, ack, bytes.0)
+            }
+            (_, Sink::Active(arrival)) if ends => self.am_arrived(*arrival),
+            (Some(link), sink) if !ends => {
+                link.inflow = Some((Inflow { sink, offset: inflow.offset }, remaining))
+            }
+            (_, sink) => {
+                self.end_sink(sink, if ends { Status::OK } else { Status::CONNECTION_RESET })
+            }
+        }
+    }
+
+    pub(super) fn end_sink(&mut self, sink: Sink, ending: Status) {
+        if let Sink::Receive { buffer, request, status } = sink {
+            drop(buffer);
+            self.completions.finish(request, if status.is_error() { status } else { ending });
+        }
+    }
+}
+
+impl Destinations for Core {
+    fn fill<T>(&mut self, cookie: u64, read: impl FnOnce(&mut [u8]) -> T) -> T {
+        let inflow =
+            self.links.get_mut(LinkKey::from_bits(cookie)).and_then(|link| link.inflow.as_mut());
+        let Some((Inflow { sink, offset }, _)) = inflow else { return read(&mut []) };
+        let mut pin;
+        let destination = match sink {
+            Sink::Receive { buffer, status: Status::OK, .. } => Some(buffer.span_mut(*offset)),
+            Sink::Unexpected { bytes, .. } => Some(bytes.room()),
+            Sink::Active(arrival) => Some(arrival.bytes.room()),
+            Sink::Stream(ep) => self.streams.room(*ep),
+            Sink::Op(op) => match self.ops.get_mut(*op).map(|op| &mut op.kind) {
+                Some(OpKind::Incoming(incoming)) => Some(incoming.buffer.span_mut(*offset)),
+                _ => None,
+            },
+            Sink::Region(region) => {
+                pin = region.pin();
+                pin.as_mut().map(|pin| pin.bytes_from(*offset))
+            }
+            Sink::Receive { .. } | Sink::Nowhere => None,
+        };
+        read(destination.unwrap_or_default())
+    }
+}

@@ -1,0 +1,419 @@
+//! What waits to be sent on a link, and the loop that feeds it to the lane.
+
+use std::mem;
+
+use ucs::{Result, Status};
+use uct::{Ep, Gather, Sent};
+
+use super::{Link, LinkKey};
+use crate::{
+    Buffer, Handle, core::Core, endpoint::EpKey, message::Message, op::OpKey, request::Request,
+    rma::Pin,
+};
+
+/// The most pieces of large payloads that one link sends before other work gets a turn.
+const BULK_PER_TURN: u32 = 16;
+/// A queue that grew past this many entries gives its memory back when it empties.
+const QUEUE_KEPT: usize = 1024;
+
+/// A payload: bytes of our own, then a range of a user's plain memory.
+pub(crate) struct Body {
+    own: Vec<u8>,
+    own_sent: usize,
+    buffer: Buffer,
+    offset: usize,
+    end: usize,
+}
+
+impl Body {
+    pub const EMPTY: Self = Self::owned(Vec::new());
+
+    pub const fn owned(own: Vec<u8>) -> Self {
+        Self { own, own_sent: 0, buffer: Buffer::EMPTY, offset: 0, end: 0 }
+    }
+
+    pub fn range(buffer: Buffer, offset: usize, length: usize) -> Self {
+        Self { own: Vec::new(), own_sent: 0, buffer, offset, end: offset + length }
+    }
+
+    /// `prefix` and all of `buffer`. A generic datatype is packed now.
+    pub fn new(prefix: &[u8], buffer: Buffer) -> Result<Self> {
+        let mut body =
+            Self { own: prefix.to_vec(), own_sent: 0, offset: 0, end: buffer.length(), buffer };
+        if body.buffer.is_generic() {
+            body.detach()?;
+        }
+        Ok(body)
+    }
+
+    /// Copies what is left of the user's memory, which is then no longer needed.
+    fn detach(&mut self) -> Result<()> {
+        while self.offset < self.end {
+            self.offset += self.buffer.read(self.offset, self.end - self.offset, &mut self.own)?;
+        }
+        self.buffer = Buffer::EMPTY;
+        Ok(())
+    }
+}
+
+impl Gather for Body {
+    fn remaining(&self) -> usize {
+        self.own.len() - self.own_sent + self.end - self.offset
+    }
+
+    fn chunk(&mut self) -> &[u8] {
+        if self.own_sent < self.own.len() {
+            return &self.own[self.own_sent..];
+        }
+        let span = self.buffer.span(self.offset);
+        &span[..span.len().min(self.end - self.offset)]
+    }
+
+    fn advance(&mut self, length: usize) {
+        *(if self.own_sent < self.own.len() { &mut self.own_sent } else { &mut self.offset }) +=
+            length;
+    }
+}
+
+pub(crate) struct Outgoing {
+    pub message: Message,
+    pub body: Body,
+    /// Finishes when the message has left.
+    pub request: Option<Request>,
+    pub ep: EpKey,
+    /// The operation that the message begins, which ends if the message is never sent.
+    pub op: OpKey,
+    /// Holds mapped memory for the first attempt to send from it.
+    pub pin: Option<Pin>,
+}
+
+impl Outgoing {
+    pub fn new(message: Message, body: Body, ep: EpKey, request: Option<Request>) -> Self {
+        Self { message, body, request, ep, op: OpKey::NONE, pin: None }
+    }
+
+    pub fn bare(message: Message) -> Self {
+        Self::new(message, Body::EMPTY, EpKey::NONE, None)
+    }
+
+    pub fn beginning(self, op: OpKey) -> Self {
+        Self { op, ..self }
+    }
+}
+
+pub(crate) enum Entry {
+    Send(Outgoing),
+    /// Nothing after it is begun until its answer has come.
+    Barrier(Message),
+    /// Finishes when all before it have left.
+    Mark(EpKey, Request),
+    /// An access to mapped memory that a fence holds back.
+    Local(EpKey, Request, Box<dyn FnOnce() -> Status>),
+}
+
+impl Entry {
+    fn endpoint(&self) -> EpKey {
+        match self {
+            Self::Send(Outgoing { ep, .. }) | Self::Mark(ep, _) | Self::Local(ep, ..) => *ep,
+            Self::Barrier(_) => EpKey::NONE,
+        }
+    }
+}
+
+impl Link {
+    fn refresh(&mut self) {
+        self.clear = self.lane.is_some()
+            && self.current.is_none()
+            && self.replies.is_empty()
+            && self.queue.is_empty()
+            && !self.rma.stalled;
+    }
+
+    /// Moves a blocked message of which nothing has left back to the queue, where it can be taken out.
+    fn requeue_current(&mut self) {
+        let unbegun = !self.lane.as_ref().is_some_and(Ep::is_mid_message);
+        let from_queue = |outgoing: &mut Outgoing| {
+            outgoing.ep != EpKey::NONE && !matches!(outgoing.message, Message::Data { .. })
+        };
+        if let Some(outgoing) = self.current.take_if(|outgoing| unbegun && from_queue(outgoing)) {
+            self.queue.push_front(Entry::Send(outgoing));
+        }
+    }
+}
+
+impl Core {
+    /// Has the next progress call look at the link.
+    pub(crate) fn enlist(&mut self, key: LinkKey) {
+        if self.links.get_mut(key).is_some_and(|link| !mem::replace(&mut link.in_backlog, true)) {
+            self.backlog.push(key);
+        }
+    }
+
+    /// Starts `entry` after everything that was posted before it.
+    pub(crate) fn post(&mut self, key: LinkKey, entry: Entry) {
+        let Some(link) = self.links.get_mut(key) else {
+            return self.drop_entry(entry, Status::CONNECTION_RESET);
+        };
+        let was_clear = mem::take(&mut link.clear);
+        link.queue.push_back(entry);
+        if was_clear {
+            self.pump(key, 0, false);
+        }
+    }
+
+    /// Sends `prefix` and all of `buffer` as one message.
+    pub(crate) fn send_eagerly(
+        &mut self,
+        ep: &crate::Endpoint,
+        key: LinkKey,
+        message: Message,
+        prefix: &[u8],
+        buffer: Buffer,
+        request: Request,
+    ) {
+        match Body::new(prefix, buffer) {
+            Ok(body) => {
+                self.post(key, Entry::Send(Outgoing::new(message, body, ep.key, Some(request))))
+            }
+            Err(error) => self.completions.refuse(request, &error),
+        }
+    }
+
+    /// Sends an answer. No request keeps the user calling progress for it, so outside progress it
+    /// is not left staged.
+    pub(crate) fn reply(&mut self, key: LinkKey, message: Message) {
+        let Some(link) = self.links.get_mut(key) else { return };
+        if !link.send_short(message, &[]) {
+            link.replies.push_back(message);
+            self.pump(key, 0, !self.polling);
+        }
+    }
+
+    /// Sends what was posted without waiting for more to join it.
+    pub(crate) fn push_out(&mut self, key: LinkKey) {
+        self.pump(key, 0, true);
+    }
+
+    /// Lets go of the user's buffers for all that was posted, as an operation that must complete
+    /// at once needs.
+    pub(crate) fn complete_posted(&mut self, key: LinkKey) {
+        self.push_out(key);
+        self.release_begun(key, |_| true, Status::OK);
+    }
+
+    /// Attends to every enlisted link, and counts those that got further.
+    pub(crate) fn serve_backlog(&mut self) -> u32 {
+        let (mut count, listed) = (0, self.backlog.len());
+        for index in 0..listed {
+            let key = self.backlog[index];
+            if let Some(link) = self.links.get_mut(key) {
+                link.in_backlog = false;
+                count += u32::from(self.pump(key, BULK_PER_TURN, true) | self.settle(key));
+            }
+        }
+        self.backlog.drain(..listed);
+        count
+    }
+
+    /// Sends until the lane is full or nothing is left, with at most `bulk` pieces of large
+    /// payloads. With `flush`, nothing stays staged that can leave. True if anything happened.
+    pub(super) fn pump(&mut self, key: LinkKey, mut bulk: u32, flush: bool) -> bool {
+        let mut moved = self.links.get(key).is_some_and(|link| link.current.is_some())
+            && flush
+            && self.flush_lane(key);
+        while let Some(mut outgoing) = self.next_outgoing(key, &mut bulk, &mut moved) {
+            let Some(link @ Link { lane: Some(_), .. }) = self.links.get_mut(key) else { break };
+            let (header, before) = (outgoing.message.encode(), outgoing.body.remaining());
+            let sent = link
+                .lane
+                .as_mut()
+                .map(|lane| lane.send(header.id, header.bytes(), &mut outgoing.body));
+            if sent == Some(Sent::Blocked) {
+                moved |= outgoing.body.remaining() < before;
+                let copied = outgoing.pin.take().map_or(Ok(()), |_pin| outgoing.body.detach());
+                link.current = Some(outgoing);
+                if let Err(error) = copied {
+                    self.fail_link(key, error);
+                }
+                break;
+            }
+            moved = true;
+            drop(outgoing.body);
+            link.unflushed = sent == Some(Sent::Staged);
+            link.staged.extend(outgoing.request.map(|request| (outgoing.ep, request)));
+            if !link.unflushed {
+                link.staged
+                    .drain(..)
+                    .for_each(|(_, request)| self.completions.finish(request, Status::OK));
+            }
+        }
+        moved |= flush && self.flush_lane(key);
+        let has_bulk = self.has_bulk_for(key);
+        if let Some(link) = self.links.get_mut(key) {
+            link.refresh();
+            if link.queue.is_empty() {
+                link.queue.shrink_to(QUEUE_KEPT);
+            }
+            if link.lane.is_some()
+                && (link.current.is_some()
+                    || link.unflushed
+                    || has_bulk
+                    || !flush && link.wants_to_close())
+            {
+                self.enlist(key);
+            }
+        }
+        moved
+    }
+
+    fn flush_lane(&mut self, key: LinkKey) -> bool {
+        let Some(link) = self.links.get_mut(key) else { return false };
+        let flushed = link.unflushed && link.lane.as_mut().is_some_and(Ep::flush);
+        if flushed {
+            link.unflushed = false;
+            link.staged
+                .drain(..)
+                .for_each(|(_, request)| self.completions.finish(request, Status::OK));
+        }
+        flushed
+    }
+
+    fn next_outgoing(
+        &mut self,
+        key: LinkKey,
+        bulk: &mut u32,
+        moved: &mut bool,
+    ) -> Option<Outgoing> {
+        loop {
+            let link = self.links.get_mut(key).filter(|link| link.lane.is_some())?;
+            if let Some(outgoing) =
+                link.current.take().or_else(|| link.replies.pop_front().map(Outgoing::bare))
+            {
+                return Some(outgoing);
+            }
+            let queue_waits = link.queue.is_empty() || link.rma.stalled;
+            if *bulk > 0 && (mem::take(&mut link.bulk_turn) || queue_waits) {
+                // Connections that share a payload take one piece each in turn.
+                *bulk = if link.has_rails() || matches!(link.role, super::Role::Rail(_)) {
+                    0
+                } else {
+                    *bulk - 1
+                };
+                match self.next_piece(key) {
+                    Some(outgoing) => return Some(outgoing),
+                    None => *bulk = 0,
+                }
+                continue;
+            }
+            link.bulk_turn = true;
+            match (!queue_waits).then(|| link.queue.pop_front())?? {
+                Entry::Send(outgoing) => return Some(outgoing),
+                Entry::Barrier(message) => {
+                    link.rma.stalled = true;
+                    return Some(Outgoing::bare(message));
+                }
+                Entry::Mark(ep, request) if link.unflushed => link.staged.push((ep, request)),
+                Entry::Mark(_, request) => self.completions.finish(request, Status::OK),
+                Entry::Local(_, request, access) => {
+                    link.rma.held_back -= 1;
+                    self.completions.finish(request, access());
+                }
+            }
+            *moved = true;
+        }
+    }
+
+    /// Ends an entry that will never be sent.
+    fn drop_entry(&mut self, entry: Entry, status: Status) {
+        match entry {
+            Entry::Send(Outgoing { body, request, op, .. }) => {
+                drop(body);
+                self.completions.finish_some(request, status);
+                self.end_op(op, status);
+            }
+            Entry::Mark(_, request) | Entry::Local(_, request, _) => {
+                self.completions.finish(request, status)
+            }
+            Entry::Barrier(_) => {}
+        }
+    }
+
+    /// Takes the entries that `unwanted` accepts out of the queue, and tells whether there were any.
+    fn unqueue(&mut self, key: LinkKey, unwanted: impl Fn(&Entry) -> bool, status: Status) -> bool {
+        let Some(link) = self.links.get_mut(key) else { return false };
+        link.requeue_current();
+        let (taken, kept): (Vec<_>, Vec<_>) = link.queue.drain(..).partition(unwanted);
+        link.queue.extend(kept);
+        let any = !taken.is_empty();
+        for entry in &taken {
+            match entry {
+                Entry::Local(..) => link.rma.held_back -= 1,
+                Entry::Send(Outgoing {
+                    message: Message::Tag { .. } | Message::TagSync { .. },
+                    body,
+                    ..
+                }) => link.refund(body.remaining()),
+                _ => {}
+            }
+        }
+        taken.into_iter().for_each(|entry| self.drop_entry(entry, status));
+        self.enlist(key);
+        any
+    }
+
+    /// Cancels the message of `handle` or `op`, if none of it has left.
+    pub(crate) fn cancel_queued(&mut self, key: LinkKey, handle: Handle, op: OpKey) -> bool {
+        let is_meant = |outgoing: &Outgoing| {
+            op != OpKey::NONE && outgoing.op == op
+                || outgoing.request.as_ref().is_some_and(|request| request.handle() == handle)
+        };
+        self.unqueue(
+            key,
+            |entry| matches!(entry, Entry::Send(outgoing) if is_meant(outgoing)),
+            Status::CANCELED,
+        )
+    }
+
+    /// Ends every unsent request of the endpoints that `of` accepts. A message that has begun to
+    /// leave still has to end, and does so from a copy.
+    pub(super) fn abort_sends(&mut self, key: LinkKey, of: impl Fn(EpKey) -> bool, status: Status) {
+        self.release_begun(key, &of, status);
+        self.unqueue(key, |entry| of(entry.endpoint()), status);
+    }
+
+    fn release_begun(&mut self, key: LinkKey, of: impl Fn(EpKey) -> bool, status: Status) {
+        let Some(link) = self.links.get_mut(key) else { return };
+        for (_, request) in link.staged.extract_if(.., |(ep, _)| of(*ep)) {
+            self.completions.finish(request, status);
+        }
+        if status.is_error() {
+            link.requeue_current();
+        }
+        if let Some(outgoing) = link.current.as_mut().filter(|outgoing| of(outgoing.ep)) {
+            match outgoing.body.detach() {
+                Ok(()) => self.completions.finish_some(outgoing.request.take(), status),
+                Err(error) => self.fail_link(key, error),
+            }
+        }
+    }
+
+    /// Ends all that a link which is gone had yet to send, and counts it.
+    pub(super) fn drop_sends(&mut self, link: &mut Link, status: Status) -> usize {
+        let staged = link.staged.drain(..).map(|(ep, request)| Entry::Mark(ep, request));
+        let entries =
+            staged.chain(link.current.take().map(Entry::Send)).chain(link.queue.drain(..));
+        entries
+            .filter_map(|entry| {
+                let is_message = matches!(entry, Entry::Send(Outgoing { request: Some(_), .. }));
+                self.drop_entry(entry, status);
+                is_message.then_some(())
+            })
+            .count()
+    }
+
+    /// Moves the queue of a link that has sent nothing to the end of another's.
+    pub(super) fn move_queue(&mut self, from: LinkKey, to: LinkKey) {
+        let queue = self.links.get_mut(from).map(|link| mem::take(&mut link.queue));
+        queue.into_iter().flatten().for_each(|entry| self.post(to, entry));
+    }
+}

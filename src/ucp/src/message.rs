@@ -1,0 +1,114 @@
+//! The messages that two workers exchange: an id, a header of little-endian words, a payload.
+//!
+//! `op` names an operation of the side that began it, and comes back in the answer.
+
+use ucs::wire::Reader;
+
+const MAX_WORDS: usize = 6;
+
+/// An encoded header.
+pub(crate) struct Header {
+    pub id: u8,
+    length: usize,
+    words: [[u8; 8]; MAX_WORDS],
+}
+
+impl Header {
+    #[inline(always)]
+    pub fn bytes(&self) -> &[u8] {
+        self.words[..self.length].as_flattened()
+    }
+}
+
+macro_rules! messages {
+    ($($(#[$doc:meta])* $id:literal $name:ident { $($field:ident),* })*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum Message {
+            $($(#[$doc])* $name { $($field: u64),* },)*
+        }
+
+        impl Message {
+            #[inline(always)]
+            pub fn encode(self) -> Header {
+                let mut header = Header { id: 0, length: 0, words: [[0; 8]; MAX_WORDS] };
+                match self {
+                    $(Self::$name { $($field),* } => {
+                        header.id = $id;
+                        $(header.words[header.length] = $field.to_le_bytes(); header.length += 1;)*
+                    })*
+                }
+                header
+            }
+
+            /// The message and what `bytes` hold of its payload.
+            #[inline(always)]
+            pub fn decode(id: u8, bytes: &[u8]) -> Option<(Self, &[u8])> {
+                let mut reader = Reader(bytes);
+                let message = match id {
+                    $($id => Self::$name { $($field: reader.u64()?),* },)*
+                    _ => return None,
+                };
+                Some((message, reader.0))
+            }
+        }
+    };
+}
+
+/// The id of [`Message::Tag`], which is told apart before anything else is decoded.
+pub(crate) const TAG: u8 = 0;
+/// In place of an `op` that wants no answer, or of a `slot` that is not there.
+pub(crate) const NONE: u64 = u64::MAX;
+
+messages! {
+    /// An eager tagged message.
+    0 Tag { tag }
+    /// The same, answered by `Done` when it is matched.
+    1 TagSync { tag, op }
+    /// Announces a tagged message. `address` and `slot` let a local peer copy it itself.
+    2 TagOffer { tag, op, length, address, slot }
+    /// An eager active message; the payload is the user's header, then the data.
+    3 Active { envelope }
+    /// Announces an active message; the payload is the user's header.
+    4 ActiveOffer { envelope, op, length, address, slot }
+    /// Bytes for the stream of an endpoint.
+    5 Stream { endpoint }
+    /// The receiver is copying an offer to `address`, and the sender may join in.
+    6 Help { op, address }
+    /// The receiver wants an offer as `Data` for its operation `sink`; in small pieces and in
+    /// order if `packed`.
+    7 Ready { op, sink, packed }
+    8 Data { sink, offset }
+    /// Ends an operation. `value` is what an atomic fetched.
+    9 Done { op, status, value }
+    /// The sender has withdrawn an offer, and wants `Done` for it.
+    10 Revoke { tag, op }
+    11 Put { region, address }
+    /// Answered by `Data`, or by `Done` with an error.
+    12 Get { region, address, length, op }
+    13 Atomic { region, address, kind, operand, swap, op }
+    /// Answered by `Done`, with the first error of the puts before it, once all accesses before
+    /// it have been answered.
+    14 Flush { op }
+    /// The receiver has consumed this many bytes of eager messages.
+    15 Credit { bytes }
+    /// The sender is in peer error mode, and the receiver should watch it as closely.
+    16 Watch {}
+    /// The one endpoint of a client's or server's link has been closed.
+    17 Close {}
+    /// The sender has no more use for the link. It closes when both sides have said so.
+    18 Bye {}
+}
+
+impl Message {
+    pub fn done(op: u64, status: ucs::Status) -> Self {
+        Self::Done { op, status: u64::from(status.0 as u8), value: 0 }
+    }
+}
+
+/// The status in a `Done`: success, or an error that C code will take for one.
+pub(crate) fn status_from(word: u64) -> ucs::Status {
+    match ucs::Status(word as i8) {
+        status @ ucs::Status(-99..=0) => status,
+        _ => ucs::Status::IO_ERROR,
+    }
+}

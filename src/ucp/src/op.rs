@@ -1,0 +1,94 @@
+//! Operations that wait for the peer's answer.
+
+use ucs::{Key, Status};
+
+use crate::{
+    core::Core,
+    endpoint::EpKey,
+    link::LinkKey,
+    request::Request,
+    rma::Fetched,
+    rndv::{Incoming, Outbound},
+};
+
+pub(crate) type OpKey = Key<Op>;
+
+pub(crate) struct Op {
+    pub link: LinkKey,
+    /// The endpoint whose forced close ends it, if any.
+    pub ep: EpKey,
+    /// `None` if only the protocol waits.
+    pub request: Option<Request>,
+    pub kind: OpKind,
+}
+
+pub(crate) enum OpKind {
+    /// An eager synchronous send.
+    Sync,
+    Offer(Outbound),
+    /// A get, or an offer that comes as `Data`.
+    Incoming(Incoming),
+    Atomic(Fetched),
+    /// Confirms the link's first `writes` writes. A `barrier` holds back all that follows it.
+    Flush {
+        writes: u64,
+        barrier: bool,
+    },
+}
+
+impl OpKind {
+    fn is_read(&self) -> bool {
+        matches!(self, Self::Atomic(_) | Self::Incoming(Incoming { offer: None, .. }))
+    }
+}
+
+impl Core {
+    pub(crate) fn begin_op(
+        &mut self,
+        link: LinkKey,
+        ep: EpKey,
+        request: Option<Request>,
+        kind: OpKind,
+    ) -> OpKey {
+        if let Some(link) = self.links.get_mut(link) {
+            link.ops += 1;
+            link.rma.reads += u32::from(kind.is_read());
+        }
+        self.ops.insert(Op { link, ep, request, kind })
+    }
+
+    /// The operation that a message on `link` names. It may have ended here in the meantime.
+    pub(crate) fn op_named(&mut self, link: LinkKey, op: u64) -> Option<(OpKey, &mut Op)> {
+        let key = OpKey::from_bits(op);
+        self.ops.get_mut(key).filter(|op| op.link == link).map(|op| (key, op))
+    }
+
+    pub(crate) fn end_op(&mut self, key: OpKey, status: Status) {
+        let Some(Op { link: link_key, request, kind, .. }) = self.ops.remove(key) else { return };
+        if let Some(link) = self.links.get_mut(link_key) {
+            link.ops -= 1;
+            link.rma.reads -= u32::from(kind.is_read());
+            if link.wants_to_close() {
+                self.enlist(link_key);
+            }
+        }
+        drop(kind);
+        self.completions.finish_some(request, status);
+    }
+
+    pub(crate) fn on_done(&mut self, link: LinkKey, op: u64, mut status: Status, value: u64) {
+        let Some((key, op)) = self.op_named(link, op) else { return };
+        match &op.kind {
+            OpKind::Atomic(result) if status == Status::OK => result.store(value),
+            OpKind::Incoming(_) if status == Status::OK => return,
+            &OpKind::Incoming(Incoming { offer, .. }) => {
+                return self.end_incoming(key, link, offer, status, status);
+            }
+            &OpKind::Flush { writes, barrier } => {
+                status = self.on_flushed(link, writes, barrier, status)
+            }
+            _ => {}
+        }
+        self.end_op(key, status);
+    }
+}

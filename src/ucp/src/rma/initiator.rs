@@ -1,0 +1,299 @@
+//! Put, get and atomics, on the side that asks for them.
+
+use std::{ptr::NonNull, slice};
+
+use ucs::{Error, Result, Status};
+
+use super::{Atomic, Fetched, RemoteKey, Rights, region::store};
+use crate::{
+    Buffer, Call, Endpoint, Immediate, Outcome,
+    core::Core,
+    link::{Body, Entry, LinkKey, Outgoing},
+    message::{Message, NONE},
+    op::OpKind,
+    request::Request,
+    rndv::Incoming,
+};
+
+enum Access {
+    Put(Buffer),
+    Get(Buffer),
+    Atomic(Atomic, Option<Fetched>),
+}
+
+impl Access {
+    /// Carries the access out on mapped memory.
+    ///
+    /// # Safety
+    /// `target` is valid for the access's length, and aligned for an atomic.
+    #[inline(always)]
+    unsafe fn perform(self, target: *mut u8) -> Status {
+        // SAFETY: each arm keeps within the access's length.
+        unsafe {
+            match self {
+                Self::Put(buffer) if buffer.address().is_some() => {
+                    store(buffer.as_slice().unwrap_or_default(), target)
+                }
+                Self::Put(buffer) => return put_pieces(buffer, target),
+                Self::Get(mut buffer) => {
+                    return buffer.write(0, slice::from_raw_parts(target, buffer.length()), true);
+                }
+                Self::Atomic(atomic, result) => {
+                    let value = atomic.apply(target);
+                    result.inspect(|result| result.store(value));
+                }
+            }
+        }
+        Status::OK
+    }
+}
+
+/// # Safety
+/// `target` is writable for the buffer's length.
+unsafe fn put_pieces(buffer: Buffer, mut target: *mut u8) -> Status {
+    use uct::Gather;
+    let length = buffer.length();
+    match Body::new(&[], buffer) {
+        // SAFETY: the pieces add up to the length.
+        Ok(mut body) => body.drain(length, |piece| unsafe {
+            store(piece, target);
+            target = target.add(piece.len());
+        }),
+        Err(error) => return error.status(),
+    }
+    Status::OK
+}
+
+#[cold]
+fn refusal(key: &RemoteKey, status: Status, address: u64, length: usize) -> Error {
+    let extent = key.description.extent;
+    let cause = match status {
+        Status::OUT_OF_RANGE => {
+            format!("they are outside the key's {} bytes at {:#x}", extent.length, extent.base)
+        }
+        Status::INVALID_ADDR => "their owner has unmapped them".into(),
+        _ => "the rights with which they were mapped do not allow it".into(),
+    };
+    status.because(format_args!("cannot access {length} bytes at {address:#x}: {cause}"))
+}
+
+impl Endpoint {
+    /// Completes when the buffer may be used again. A flush tells when the target has the bytes.
+    #[inline(always)]
+    pub fn put(
+        &self,
+        buffer: Buffer,
+        address: u64,
+        key: &RemoteKey,
+        call: &Call,
+    ) -> Result<Outcome> {
+        self.access(buffer.length(), Rights::WRITE, Access::Put(buffer), address, key, call)
+    }
+
+    #[inline(always)]
+    pub fn get(
+        &self,
+        buffer: Buffer,
+        address: u64,
+        key: &RemoteKey,
+        call: &Call,
+    ) -> Result<Outcome> {
+        self.access(buffer.length(), Rights::READ, Access::Get(buffer), address, key, call)
+    }
+
+    /// With a `result`, the word's value before the operation is stored there.
+    ///
+    /// # Safety
+    /// `result` is writable for the word's width until the operation completes.
+    #[inline(always)]
+    pub unsafe fn atomic(
+        &self,
+        atomic: Atomic,
+        result: Option<NonNull<u8>>,
+        address: u64,
+        key: &RemoteKey,
+        call: &Call,
+    ) -> Result<Outcome> {
+        let width = atomic.width();
+        if address & (width as u64 - 1) != 0 {
+            return Err(Status::INVALID_PARAM.because(format_args!(
+                "the address {address:#x} of an atomic is not aligned to {width} bytes"
+            )));
+        }
+        // SAFETY: as the caller vouches.
+        let result = result.map(|place| unsafe { Fetched::new(place, atomic.wide) });
+        let rights = Rights { read: result.is_some(), write: true };
+        self.access(width, rights, Access::Atomic(atomic, result), address, key, call)
+    }
+
+    /// An access of no bytes, which needs no key.
+    pub fn access_nothing(&self, call: &Call) -> Outcome {
+        self.worker().operate(call, |state, request| {
+            state.core.completions.finish(request, self.status.get())
+        })
+    }
+
+    /// Makes several puts one operation.
+    pub fn put_each<'a>(
+        &self,
+        puts: Vec<(Buffer, u64, &'a RemoteKey)>,
+        call: &Call,
+    ) -> Result<Outcome> {
+        let admit = |(buffer, address, key): (Buffer, u64, &'a RemoteKey)| {
+            let offset = key.description.extent.admit(address, buffer.length(), Rights::WRITE);
+            Ok((
+                offset.map_err(|status| refusal(key, status, address, buffer.length()))?,
+                buffer,
+                key,
+            ))
+        };
+        let puts = puts.into_iter().map(admit).collect::<Result<Vec<_>>>()?;
+        Ok(self.operate(
+            call,
+            |_| false,
+            |core, link, request| {
+                for (offset, buffer, key) in puts {
+                    core.access(self, link, Access::Put(buffer), offset, key, request.share());
+                }
+                core.completions.finish(request, Status::OK);
+            },
+        ))
+    }
+
+    #[inline(always)]
+    fn access(
+        &self,
+        length: usize,
+        rights: Rights,
+        access: Access,
+        address: u64,
+        key: &RemoteKey,
+        call: &Call,
+    ) -> Result<Outcome> {
+        let refused = |status| refusal(key, status, address, length);
+        let offset = key.description.extent.admit(address, length, rights).map_err(refused)?;
+        if let Some(window) = &key.window
+            && call.may_skip_request()
+            && self.worker().with(|state| {
+                self.status.get() == Status::OK
+                    && state.core.links.get(self.link.get()).is_none_or(|link| link.rma.lets_pass())
+            })
+        {
+            // SAFETY: the access was admitted to the region that the window shows.
+            return Ok(Outcome::status(unsafe {
+                access.perform(window.at(offset).map_err(refused)?)
+            }));
+        }
+        Ok(self.access_by_link(access, offset, key, call))
+    }
+
+    #[inline(never)]
+    fn access_by_link(
+        &self,
+        access: Access,
+        offset: usize,
+        key: &RemoteKey,
+        call: &Call,
+    ) -> Outcome {
+        if key.window.is_some() {
+            return self.worker().operate(call, |state, request| match self.status.get() {
+                Status::OK if call.immediate == Immediate::Required => {
+                    state.core.completions.finish(request, Status::NO_RESOURCE)
+                }
+                Status::OK => {
+                    state.core.access(self, self.link.get(), access, offset, key, request)
+                }
+                status => state.core.completions.finish(request, status),
+            });
+        }
+        let needs_no_answer = matches!(access, Access::Put(_) | Access::Atomic(_, None));
+        self.operate(
+            call,
+            |link| needs_no_answer && link.rma.lets_pass(),
+            |core, link, request| core.access(self, link, access, offset, key, request),
+        )
+    }
+}
+
+impl Core {
+    /// Starts an access that has been admitted at `offset`, in its turn after any fence.
+    fn access(
+        &mut self,
+        ep: &Endpoint,
+        link: LinkKey,
+        access: Access,
+        offset: usize,
+        key: &RemoteKey,
+        request: Request,
+    ) {
+        self.honour_fence(link, key.window.is_some());
+        if let Some(window) = key.window.clone() {
+            // SAFETY: the access was admitted to the region that the window shows.
+            let perform = move || {
+                window
+                    .at(offset)
+                    .map_or_else(|status| status, |target| unsafe { access.perform(target) })
+            };
+            return match self.links.get_mut(link).filter(|link| !link.rma.lets_pass()) {
+                Some(held) => {
+                    held.rma.held_back += 1;
+                    self.post(link, Entry::Local(ep.key, request, Box::new(perform)));
+                }
+                None => self.completions.finish(request, perform()),
+            };
+        }
+        let (region, address) =
+            (key.description.key, (key.description.extent.base + offset) as u64);
+        let atomic_message = |atomic: &Atomic, op| Message::Atomic {
+            region,
+            address,
+            kind: atomic.kind(),
+            operand: atomic.operand,
+            swap: atomic.swap,
+            op,
+        };
+        self.note_access(link, matches!(access, Access::Put(_) | Access::Atomic(_, None)));
+        let (message, op) = match access {
+            Access::Put(buffer) => {
+                return self.send_eagerly(
+                    ep,
+                    link,
+                    Message::Put { region, address },
+                    &[],
+                    buffer,
+                    request,
+                );
+            }
+            Access::Atomic(atomic, None) => {
+                return self.send_eagerly(
+                    ep,
+                    link,
+                    atomic_message(&atomic, NONE),
+                    &[],
+                    Buffer::EMPTY,
+                    request,
+                );
+            }
+            Access::Atomic(atomic, Some(result)) => {
+                let op = self.begin_op(link, ep.key, Some(request), OpKind::Atomic(result));
+                (atomic_message(&atomic, op.bits()), op)
+            }
+            Access::Get(buffer) => {
+                let length = buffer.length();
+                let op = self.begin_op(
+                    link,
+                    ep.key,
+                    Some(request),
+                    OpKind::Incoming(Incoming::new(buffer, length, None)),
+                );
+                (Message::Get { region, address, length: length as u64, op: op.bits() }, op)
+            }
+        };
+        if !self.links.get_mut(link).is_some_and(|link| link.send_short(message, &[])) {
+            self.post(
+                link,
+                Entry::Send(Outgoing::new(message, Body::EMPTY, ep.key, None).beginning(op)),
+            );
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! Remote keys: what a peer needs in order to access a region.
+
+use std::{
+    any::Any,
+    cmp::Ordering,
+    ptr::{self, NonNull},
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+};
+
+use ucs::{
+    Result, Status,
+    os::page_size,
+    wire::{Envelope, Flaw, Reader},
+};
+use uct::Identity;
+
+use super::{
+    Rights,
+    region::{Extent, UNMAPPED},
+};
+use crate::Context;
+
+const ENVELOPE: Envelope = Envelope { magic: *b"\x7frcK" };
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Description {
+    pub key: u64,
+    pub extent: Extent,
+    /// The machine and the depot at which the region's file is to be had.
+    pub depot: Option<(u64, Identity)>,
+}
+
+impl Description {
+    pub(super) fn pack(&self) -> Vec<u8> {
+        let Extent { base, length, rights } = self.extent;
+        let mut body = [self.key, base as u64, length as u64].map(u64::to_le_bytes).concat();
+        body.push(u8::from(rights.read) | u8::from(rights.write) << 1);
+        if let Some((machine, depot)) = self.depot {
+            body.extend(machine.to_le_bytes());
+            depot.write(&mut body);
+        }
+        ENVELOPE.seal(&body)
+    }
+
+    pub(crate) fn decode(body: &[u8]) -> Option<Self> {
+        let mut reader = Reader(body);
+        let (key, base, length, rights) =
+            (reader.u64()?, reader.u64()? as usize, reader.u64()? as usize, reader.u8()?);
+        base.checked_add(length)?;
+        let extent = Extent {
+            base,
+            length,
+            rights: Rights { read: rights & 1 != 0, write: rights & 2 != 0 },
+        };
+        let depot = reader.u64().zip(Identity::read(&mut reader));
+        Some(Self { key, extent, depot })
+    }
+}
+
+/// A region as it lies in this process.
+#[derive(Clone)]
+pub(super) struct Window {
+    base: *mut u8,
+    /// Has [`UNMAPPED`] set once the owner has let go.
+    state: NonNull<AtomicU32>,
+    _holder: Arc<dyn Any + Send + Sync>,
+}
+
+impl Window {
+    /// The address of `offset`, while the region is mapped.
+    #[inline(always)]
+    pub fn at(&self, offset: usize) -> Result<*mut u8, Status> {
+        // SAFETY: the word lies in what the holder keeps alive.
+        match unsafe { self.state.as_ref() }.load(Relaxed) & UNMAPPED {
+            0 => Ok(self.base.wrapping_add(offset)),
+            _ => Err(Status::INVALID_ADDR),
+        }
+    }
+}
+
+pub struct RemoteKey {
+    pub(crate) description: Description,
+    pub(super) window: Option<Window>,
+}
+
+impl RemoteKey {
+    /// Reads a key of unknown length; `prefix(n)` gives its first `n` bytes. The region is mapped
+    /// if it can be, for which its owner need not call progress.
+    pub fn unpack<'a>(
+        context: &Context,
+        prefix: impl Fn(usize) -> Option<&'a [u8]>,
+    ) -> Result<Self> {
+        let description =
+            ENVELOPE.open(prefix).and_then(|body| Description::decode(body).ok_or(Flaw::Damaged));
+        let description = description.map_err(|flaw| {
+            Status::INVALID_PARAM.because(format_args!("cannot use the remote key: {flaw}"))
+        })?;
+        let window = match context.regions.find(description.key) {
+            Some(own) if own.extent == description.extent => Some(Window {
+                base: ptr::with_exposed_provenance_mut(own.extent.base),
+                state: (&own.state).into(),
+                _holder: own,
+            }),
+            // Atomics rely on the mapping being aligned as the owner's is.
+            _ if !description.extent.base.is_multiple_of(page_size()) => None,
+            _ => context.regions.attach(&description).map(|mapping| Window {
+                base: mapping.base().as_ptr().wrapping_add(page_size()),
+                state: mapping.base().cast(),
+                _holder: mapping,
+            }),
+        };
+        Ok(Self { description, window })
+    }
+
+    /// Where the owner's `address` lies in this process.
+    pub fn pointer(&self, address: u64) -> Result<*mut u8, Status> {
+        let window = self.window.as_ref().ok_or(Status::UNREACHABLE)?;
+        let offset =
+            self.description.extent.admit(address, 0, Rights { read: false, write: false });
+        window.at(offset.map_err(|_| Status::INVALID_ADDR)?)
+    }
+
+    /// Orders keys. Equal ones can stand in for each other.
+    pub fn compare(&self, other: &Self) -> Ordering {
+        self.description.key.cmp(&other.description.key)
+    }
+}

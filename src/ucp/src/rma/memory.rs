@@ -1,0 +1,286 @@
+//! Mapping memory for peers, and a context's table of what is mapped.
+//!
+//! An allocated region's file has one page in front, whose first word tells the peers that have it
+//! mapped when its owner has unmapped it.
+
+use std::{
+    os::fd::OwnedFd,
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use rustc_hash::FxHashMap;
+use rustix::fs::{FallocateFlags, fallocate};
+use ucs::{
+    Result, Status,
+    config::Settings,
+    os::{Mapping, Placement, fork::Generation, host, page_size, sealed_memfd, service::lock},
+};
+use uct::{Identity, sm::Depot};
+
+use super::{
+    Description, Region, RemoteKey, Rights,
+    region::{Extent, UNMAPPED},
+};
+use crate::Context;
+
+/// The files of allocated regions that this process holds open.
+static FILES: AtomicU64 = AtomicU64::new(0);
+
+type Table = Arc<Mutex<FxHashMap<u64, Arc<Region>>>>;
+
+pub(crate) struct Regions {
+    settings: Arc<Settings>,
+    /// Whether the settings allow shared memory.
+    shares: bool,
+    table: Table,
+    /// Opened when the first key of an allocated region is packed.
+    depot: Mutex<Option<(Generation, Depot)>>,
+    /// The peers' regions that are mapped here, so that many keys share one mapping.
+    attached: Mutex<FxHashMap<u64, Weak<Mapping>>>,
+}
+
+impl Regions {
+    pub fn new(settings: Arc<Settings>, shares: bool) -> Self {
+        Self {
+            settings,
+            shares,
+            table: Table::default(),
+            depot: Mutex::default(),
+            attached: Mutex::default(),
+        }
+    }
+
+    pub fn find(&self, key: u64) -> Option<Arc<Region>> {
+        lock(&self.table).get(&key).cloned()
+    }
+
+    fn file_of(region: &Region) -> Option<Arc<OwnedFd>> {
+        lock(&region.pages).as_ref()?.1.clone()
+    }
+
+    fn depot(&self) -> Result<Identity> {
+        let mut depot = lock(&self.depot);
+        if let Some((_, depot)) =
+            depot.as_ref().filter(|(generation, _)| !generation.is_inherited())
+        {
+            return Ok(depot.identity);
+        }
+        let table = self.table.clone();
+        let opened = Depot::open(&self.settings.shm_dirs, move |key| {
+            Self::file_of(lock(&table).get(&key)?)
+        })?;
+        Ok(depot.insert((Generation::current(), opened)).1.identity)
+    }
+
+    /// Maps a local peer's allocated region, with its first page. `None` if it is out of reach.
+    pub(super) fn attach(&self, description: &Description) -> Option<Arc<Mapping>> {
+        let (_, depot) =
+            description.depot.filter(|(machine, _)| self.shares && host::may_be_local(*machine))?;
+        if let Some(mapping) = lock(&self.attached).get(&description.key).and_then(Weak::upgrade) {
+            return Some(mapping);
+        }
+        let length = description.extent.length.checked_add(page_size())?;
+        let fetched = Depot::fetch(depot, description.key, &self.settings.shm_dirs);
+        let mapping = fetched.and_then(|file| {
+            file.map(|file| Mapping::shared(file, 0..length, Placement::ANYWHERE)).transpose()
+        });
+        let mapping = Arc::new(mapping.unwrap_or_else(|error| {
+            if error.status() != Status::NOT_CONNECTED {
+                ucs::warn_once!("cannot map a local peer's memory, so access to it is slower and needs its progress: {error}");
+            }
+            None
+        })?);
+        let mut attached = lock(&self.attached);
+        if attached.len() == attached.capacity() {
+            attached.retain(|_, mapping| mapping.strong_count() > 0);
+        }
+        attached.insert(description.key, Arc::downgrade(&mapping));
+        Some(mapping)
+    }
+
+    /// Each file takes a descriptor for as long as its region lives, so regions get at most half.
+    fn allocate(
+        &self,
+        length: usize,
+        placement: Placement,
+    ) -> Result<(Mapping, Option<Arc<OwnedFd>>)> {
+        let end = length.checked_add(page_size()).filter(|end| *end <= uct::MAX_MESSAGE);
+        let end = end.ok_or_else(|| {
+            Status::NO_MEMORY.because(format_args!("cannot allocate {length} bytes"))
+        })?;
+        if self.shares {
+            let file = match FILES.load(Relaxed) < host::descriptor_limit() / 2 {
+                true => sealed_memfd(c"rucx-region", end),
+                false => Err(Status::EXCEEDS_LIMIT
+                    .because("such regions already take half of RLIMIT_NOFILE (ulimit -n)")),
+            };
+            match file {
+                Ok(file) => {
+                    let mapping = Mapping::shared(&file, page_size()..end, placement)?;
+                    FILES.fetch_add(1, Relaxed);
+                    return Ok((mapping, Some(Arc::new(file))));
+                }
+                Err(error) => ucs::warn_once!(
+                    "allocated memory cannot be shared, so local access to it is slower: {error}"
+                ),
+            }
+        }
+        Ok((Mapping::private(length, placement)?, None))
+    }
+}
+
+/// Where the memory of a new region comes from.
+#[derive(Clone, Copy)]
+pub enum Allocation {
+    /// The user's own, at this address.
+    Existing(usize),
+    New(Placement),
+}
+
+enum Origin {
+    Own(Arc<Region>),
+    /// Another context's, reached through its exported handle.
+    Imported(RemoteKey),
+}
+
+/// A user's handle on mapped memory. Dropping it unmaps.
+pub struct Memory {
+    context: Arc<Context>,
+    origin: Origin,
+    generation: Generation,
+}
+
+impl Memory {
+    /// # Safety
+    /// Existing memory stays valid, for the accesses that `rights` allow, until this is dropped.
+    pub unsafe fn map(
+        context: &Arc<Context>,
+        allocation: Allocation,
+        length: usize,
+        rights: Rights,
+    ) -> Result<Self> {
+        let (base, pages) = match allocation {
+            Allocation::Existing(base)
+                if base.checked_add(length).is_none_or(|end| end > isize::MAX as usize) =>
+            {
+                return Err(Status::INVALID_PARAM
+                    .because(format_args!("{length} bytes at {base:#x} pass the end of memory")));
+            }
+            Allocation::Existing(base) => (base, None),
+            Allocation::New(_) if length == 0 => (0, None),
+            Allocation::New(placement) => {
+                let pages = context.regions.allocate(length, placement)?;
+                (pages.0.base().as_ptr().expose_provenance(), Some(pages))
+            }
+        };
+        let extent = Extent { base, length, rights };
+        let region = Arc::new(Region {
+            key: host::random_u64()?,
+            extent,
+            state: 0.into(),
+            pages: pages.into(),
+        });
+        lock(&context.regions.table).insert(region.key, region.clone());
+        Ok(Self {
+            context: context.clone(),
+            origin: Origin::Own(region),
+            generation: Generation::current(),
+        })
+    }
+
+    /// A handle on another context's region, from the bytes of [`Self::pack`]. Operations given the
+    /// handle take the exporter's addresses, so the memory must be within reach of this process.
+    pub fn import<'a>(
+        context: &Arc<Context>,
+        prefix: impl Fn(usize) -> Option<&'a [u8]>,
+    ) -> Result<Self> {
+        let key = RemoteKey::unpack(context, prefix)?;
+        if key.description.extent.length > 0
+            && key.pointer(key.description.extent.base as u64).is_err()
+        {
+            return Err(Status::UNREACHABLE.because(
+                "an exported handle can be imported only by its own context, or on its own machine if ucp_mem_map allocated the memory",
+            ));
+        }
+        Ok(Self {
+            context: context.clone(),
+            origin: Origin::Imported(key),
+            generation: Generation::current(),
+        })
+    }
+
+    fn extent(&self) -> Extent {
+        match &self.origin {
+            Origin::Own(region) => region.extent,
+            Origin::Imported(key) => key.description.extent,
+        }
+    }
+
+    pub fn address(&self) -> usize {
+        self.extent().base
+    }
+
+    pub fn length(&self) -> usize {
+        self.extent().length
+    }
+
+    /// Whether local peers can map it.
+    pub fn is_shared(&self) -> bool {
+        match &self.origin {
+            Origin::Own(region) => Regions::file_of(region).is_some(),
+            Origin::Imported(key) => key.description.depot.is_some(),
+        }
+    }
+
+    /// Where the `length` bytes at `address` of this handle lie in this process.
+    pub fn translate(&self, address: *const u8, length: usize) -> Result<*const u8> {
+        let Origin::Imported(key) = &self.origin else { return Ok(address) };
+        key.pointer(address.addr().wrapping_add(length) as u64)
+            .and(key.pointer(address.addr() as u64))
+            .map(<*mut u8>::cast_const)
+            .map_err(|status| {
+                status.because("the buffer does not lie in the imported memory handle")
+            })
+    }
+
+    /// The bytes from which peers make a [`RemoteKey`].
+    pub fn pack(&self) -> Result<Vec<u8>> {
+        let description = match &self.origin {
+            Origin::Imported(key) => key.description,
+            Origin::Own(region) => {
+                let depot = self.is_shared().then(|| self.context.regions.depot()).transpose()?;
+                Description {
+                    key: region.key,
+                    extent: region.extent,
+                    depot: depot.map(|depot| (host::machine_id(), depot)),
+                }
+            }
+        };
+        Ok(description.pack())
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        let Origin::Own(region) = &self.origin else { return };
+        lock(&self.context.regions.table).remove(&region.key);
+        region.revoke();
+        if let Some((_, Some(file))) = lock(&region.pages).take() {
+            FILES.fetch_sub(1, Relaxed);
+            // The pages go now, however long peers keep their keys. A child shares them with its parent.
+            if !self.generation.is_inherited() {
+                _ = rustix::io::pwrite(&file, &UNMAPPED.to_ne_bytes(), 0);
+                let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+                _ = fallocate(
+                    &file,
+                    hole,
+                    page_size() as u64,
+                    region.extent.length.next_multiple_of(page_size()) as u64,
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! Flush and fence.
+//!
+//! A link delivers in order, and the target carries writes out as they come, so a fence between
+//! two writes that go as messages costs nothing. It costs a round trip only where the next access
+//! could overtake: after a read that is still being answered, or before one to mapped memory.
+
+use std::{
+    mem,
+    sync::atomic::{Ordering::SeqCst, fence},
+};
+
+use ucs::Status;
+
+use crate::{
+    Call, Outcome, Worker,
+    core::Core,
+    endpoint::EpKey,
+    link::{Body, Entry, LinkKey, Outgoing},
+    message::Message,
+    op::OpKind,
+    request::Request,
+};
+
+/// The state of the remote accesses that go as messages on one link.
+#[derive(Default)]
+pub(crate) struct Accesses {
+    /// How many writes were begun, and how many of those a flush has confirmed.
+    writes: u64,
+    confirmed: u64,
+    /// The gets and fetching atomics that have no answer yet.
+    pub reads: u32,
+    /// Whether a fence stands between unfinished accesses and the next.
+    fenced: bool,
+    /// The barriers in the queue or on their way, and whether one is on its way.
+    barriers: u32,
+    pub stalled: bool,
+    /// The accesses to mapped memory that wait in the queue.
+    pub held_back: u32,
+    /// A write's failure that a barrier has learnt of, kept for the user's next flush.
+    failed: Option<Status>,
+    listed: bool,
+    /// As a target: the first of the peer's writes that failed since its last flush.
+    pub refused: Option<Status>,
+}
+
+impl Accesses {
+    pub fn has_unconfirmed_writes(&self) -> bool {
+        self.confirmed < self.writes
+    }
+
+    fn is_unfinished(&self) -> bool {
+        self.has_unconfirmed_writes() || self.reads > 0
+    }
+
+    pub fn is_settled(&self) -> bool {
+        !self.is_unfinished() && self.lets_pass() && self.failed.is_none()
+    }
+
+    /// Whether no fence holds a new access back.
+    #[inline(always)]
+    pub fn lets_pass(&self) -> bool {
+        !self.fenced && self.barriers | self.held_back == 0
+    }
+}
+
+impl Core {
+    pub(super) fn note_access(&mut self, key: LinkKey, is_write: bool) {
+        let Some(link) = self.links.get_mut(key) else { return };
+        link.rma.writes += u64::from(is_write);
+        if !mem::replace(&mut link.rma.listed, true) {
+            if self.unconfirmed.len() == self.unconfirmed.capacity() {
+                self.unconfirmed.retain(|key| self.links.get(*key).is_some());
+            }
+            self.unconfirmed.push(key);
+        }
+    }
+
+    /// Called before each access; `is_mapped` if that one will not go as a message.
+    pub(super) fn honour_fence(&mut self, key: LinkKey, is_mapped: bool) {
+        let Some(rma) = self.links.get_mut(key).map(|link| &mut link.rma).filter(|rma| rma.fenced)
+        else {
+            return;
+        };
+        rma.fenced = rma.is_unfinished();
+        if rma.fenced && (is_mapped || rma.reads > 0) {
+            rma.fenced = false;
+            rma.barriers += 1;
+            let kind = OpKind::Flush { writes: rma.writes, barrier: true };
+            let op = self.begin_op(key, EpKey::NONE, None, kind).bits();
+            self.post(key, Entry::Barrier(Message::Flush { op }));
+        }
+    }
+
+    /// Finishes `request` when all that was posted on the link has left, and its remote accesses
+    /// have taken effect. Without such accesses the peer need not answer, or even be there.
+    pub(crate) fn flush_link(&mut self, key: LinkKey, ep: EpKey, request: Request) {
+        fence(SeqCst);
+        let Some(link) = self.links.get_mut(key) else {
+            return self.completions.finish(request, Status::OK);
+        };
+        if let Some(status) = link.rma.failed.take() {
+            self.completions.finish(request.share(), status);
+        }
+        let entry = if link.rma.is_unfinished() {
+            let kind = OpKind::Flush { writes: link.rma.writes, barrier: false };
+            let op = self.begin_op(key, ep, Some(request), kind);
+            Entry::Send(
+                Outgoing::new(Message::Flush { op: op.bits() }, Body::EMPTY, ep, None)
+                    .beginning(op),
+            )
+        } else if link.is_drained() {
+            return self.completions.finish(request, Status::OK);
+        } else {
+            Entry::Mark(ep, request)
+        };
+        self.post(key, entry);
+        self.push_out(key);
+    }
+
+    /// The answer to a flush has come. Returns the status for its request.
+    pub(crate) fn on_flushed(
+        &mut self,
+        key: LinkKey,
+        writes: u64,
+        barrier: bool,
+        status: Status,
+    ) -> Status {
+        let Some(rma) = self.links.get_mut(key).map(|link| &mut link.rma) else { return status };
+        rma.confirmed = rma.confirmed.max(writes);
+        if status.is_error() {
+            ucs::error!(
+                "the target refused a put or atomic, because its memory was unmapped or the key is not its own: {status}"
+            );
+            rma.failed.get_or_insert(status);
+        }
+        if !barrier {
+            return rma.failed.take().unwrap_or(Status::OK);
+        }
+        rma.barriers -= 1;
+        rma.stalled = false;
+        self.enlist(key);
+        Status::OK
+    }
+
+    /// Takes the links that have nothing unconfirmed off the list.
+    fn prune_unconfirmed(&mut self) {
+        self.unconfirmed.retain(|key| {
+            self.links.get_mut(*key).is_some_and(|link| {
+                link.rma.fenced &= link.rma.is_unfinished();
+                link.rma.listed = !link.rma.is_settled();
+                link.rma.listed
+            })
+        });
+    }
+}
+
+impl Worker {
+    /// Makes each endpoint's accesses so far take effect before its later ones.
+    pub fn fence(&self) {
+        fence(SeqCst);
+        self.with(|state| {
+            let core = &mut state.core;
+            core.prune_unconfirmed();
+            for key in &core.unconfirmed {
+                core.links
+                    .get_mut(*key)
+                    .into_iter()
+                    .for_each(|link| link.rma.fenced = link.rma.is_unfinished());
+            }
+        });
+    }
+
+    /// Flushes every endpoint.
+    pub fn flush(&self, call: &Call) -> Outcome {
+        fence(SeqCst);
+        self.operate(call, |state, request| {
+            let core = &mut state.core;
+            core.prune_unconfirmed();
+            let is_only_busy =
+                |key: &&LinkKey| core.links.get(**key).is_some_and(|link| !link.rma.listed);
+            let others = core.backlog.iter().chain(&core.dialing).filter(is_only_busy);
+            for key in core.unconfirmed.iter().chain(others).copied().collect::<Vec<_>>() {
+                core.flush_link(key, EpKey::NONE, request.share());
+            }
+            core.completions.finish(request, mem::replace(&mut core.lost_writes, Status::OK));
+        })
+    }
+}

@@ -1,0 +1,143 @@
+//! A range of this process's memory that peers may access, and the guard against its unmapping.
+
+use std::{
+    os::fd::OwnedFd,
+    slice,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::*},
+    },
+};
+
+use ucs::{Status, os::Mapping, sync::Backoff};
+
+use crate::{Atomic, Buffer};
+
+/// What peers may do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rights {
+    pub read: bool,
+    pub write: bool,
+}
+
+impl Rights {
+    pub const READ: Self = Self { read: true, write: false };
+    pub const WRITE: Self = Self { read: false, write: true };
+    pub const BOTH: Self = Self { read: true, write: true };
+}
+
+/// Where a region lies in its owner's address space, and what peers may do there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Extent {
+    pub base: usize,
+    pub length: usize,
+    pub rights: Rights,
+}
+
+impl Extent {
+    /// The offset of an access that is allowed.
+    #[inline(always)]
+    pub fn admit(&self, address: u64, length: usize, needed: Rights) -> Result<usize, Status> {
+        let offset = (address as usize).wrapping_sub(self.base);
+        if offset > self.length || length > self.length - offset {
+            return Err(Status::OUT_OF_RANGE);
+        }
+        if needed.read && !self.rights.read || needed.write && !self.rights.write {
+            return Err(Status::INVALID_PARAM);
+        }
+        Ok(offset)
+    }
+}
+
+/// In a region's state word, and in the first word of its file.
+pub(super) const UNMAPPED: u32 = 1;
+const PINNED: u32 = 2;
+
+pub(crate) struct Region {
+    /// Random, so that it can be neither guessed nor mistaken for an earlier region's.
+    pub key: u64,
+    pub extent: Extent,
+    /// [`UNMAPPED`], and [`PINNED`] for each pin.
+    pub(super) state: AtomicU32,
+    /// The pages, if the library allocated them, and their file, if local peers can map them.
+    pub(super) pages: std::sync::Mutex<Option<(Mapping, Option<Arc<OwnedFd>>)>>,
+}
+
+impl Region {
+    /// Keeps the region from being unmapped. A pin is held for one copy, never across a callback.
+    pub fn pin(self: &Arc<Self>) -> Option<Pin> {
+        let pin = Pin(self.clone());
+        (self.state.fetch_add(PINNED, Acquire) & UNMAPPED == 0).then_some(pin)
+    }
+
+    /// When this returns, no message of a peer's touches the memory any more.
+    pub(super) fn revoke(&self) {
+        self.state.fetch_or(UNMAPPED, Relaxed);
+        let mut backoff = Backoff::default();
+        while self.state.load(Acquire) >= PINNED {
+            backoff.pause();
+        }
+    }
+}
+
+pub(crate) struct Pin(Arc<Region>);
+
+impl Pin {
+    fn at(&self, offset: usize, length: usize) -> *mut u8 {
+        let extent = self.0.extent;
+        assert!(offset <= extent.length && length <= extent.length - offset);
+        std::ptr::with_exposed_provenance_mut(extent.base + offset)
+    }
+
+    pub fn bytes_from(&mut self, offset: usize) -> &mut [u8] {
+        let length = self.0.extent.length - offset;
+        // SAFETY: the user vouched for the region until it is unmapped, which the pin holds off.
+        unsafe { slice::from_raw_parts_mut(self.at(offset, length), length) }
+    }
+
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        // SAFETY: as above.
+        unsafe { store(bytes, self.at(offset, bytes.len())) };
+    }
+
+    /// A view to send from, for as long as the pin is held.
+    pub fn buffer(&self, offset: usize, length: usize) -> Buffer {
+        // SAFETY: as above.
+        unsafe { Buffer::contiguous(self.at(offset, length), length) }
+    }
+
+    pub fn apply(&self, offset: usize, atomic: &Atomic) -> Option<u64> {
+        let word = self.at(offset, atomic.width());
+        // SAFETY: as above, and the word is aligned.
+        word.addr().is_multiple_of(atomic.width()).then(|| unsafe { atomic.apply(word) })
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        self.0.state.fetch_sub(PINNED, Release);
+    }
+}
+
+/// Copies a put's bytes. A word is stored exactly once, which `memcpy` does not promise: OpenSHMEM
+/// waits on such words and resets them the moment they change.
+///
+/// # Safety
+/// `target` is writable for the length of `bytes`.
+#[inline(always)]
+pub(super) unsafe fn store(bytes: &[u8], target: *mut u8) {
+    // SAFETY: each arm writes exactly the length of `bytes`.
+    unsafe {
+        if let Ok(word) = <[u8; 8]>::try_from(bytes) {
+            target.cast::<[u8; 8]>().write(word);
+        } else if let Ok(word) = <[u8; 4]>::try_from(bytes) {
+            target.cast::<[u8; 4]>().write(word);
+        } else if let Ok(word) = <[u8; 2]>::try_from(bytes) {
+            target.cast::<[u8; 2]>().write(word);
+        } else if let [byte] = bytes {
+            target.write(*byte);
+        } else {
+            std::ptr::copy(bytes.as_ptr(), target, bytes.len());
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! Carries out a peer's accesses, after checking key, range and rights.
+
+use std::sync::Arc;
+
+use ucs::Status;
+
+use super::{Atomic, Region, Rights};
+use crate::{
+    core::Core,
+    link::{Inflow, LinkKey, Piece, Sink},
+    message::{Message, NONE},
+    rndv::Bulk,
+};
+
+/// A get of up to this many bytes is answered the moment it is read.
+const SHORT_GET: usize = 2048;
+
+impl Core {
+    /// The region and the offset of an access that is allowed.
+    fn admit(
+        &mut self,
+        key: u64,
+        address: u64,
+        length: usize,
+        rights: Rights,
+    ) -> Result<(Arc<Region>, usize), Status> {
+        if self.last_region.as_ref().is_none_or(|region| region.key != key) {
+            self.last_region = self.context.regions.find(key);
+        }
+        let region = self.last_region.clone().ok_or(Status::INVALID_ADDR)?;
+        region.extent.admit(address, length, rights).map(|offset| (region, offset))
+    }
+
+    /// A write has no answer of its own, so its failure waits for the next flush.
+    fn refuse_write(&mut self, key: LinkKey, status: Status) {
+        if let Some(link) = self.links.get_mut(key) {
+            link.rma.refused.get_or_insert(status);
+        }
+    }
+
+    pub(crate) fn on_put(
+        &mut self,
+        link: LinkKey,
+        key: u64,
+        address: u64,
+        length: usize,
+    ) -> Inflow {
+        match self.admit(key, address, length, Rights::WRITE) {
+            Ok((region, offset)) => Inflow { sink: Sink::Region(region), offset },
+            Err(status) => {
+                self.refuse_write(link, status);
+                Sink::Nowhere.into()
+            }
+        }
+    }
+
+    pub(crate) fn on_put_piece(
+        &mut self,
+        link: LinkKey,
+        region: &Arc<Region>,
+        offset: usize,
+        piece: Piece<'_>,
+    ) {
+        match (piece, region.pin()) {
+            (Piece::Placed(_), _) => {}
+            (Piece::Bytes(bytes), Some(pin)) => pin.write(offset, bytes),
+            (Piece::Bytes(_), None) => self.refuse_write(link, Status::INVALID_ADDR),
+        }
+    }
+
+    pub(crate) fn on_get(
+        &mut self,
+        key: LinkKey,
+        region: u64,
+        address: u64,
+        length: u64,
+        sink: u64,
+    ) {
+        let length = length as usize;
+        let (region, address) = match self.admit(region, address, length, Rights::READ) {
+            Ok(admitted) => admitted,
+            Err(status) => return self.reply(key, Message::done(sink, status)),
+        };
+        let Some(link) = self.links.get_mut(key) else { return };
+        let answer = |pin: super::Pin| {
+            pin.buffer(address, length)
+                .as_slice()
+                .is_some_and(|bytes| link.send_short(Message::Data { sink, offset: 0 }, bytes))
+        };
+        if !(length <= SHORT_GET && region.pin().is_some_and(answer)) {
+            link.bulk.push_back(Bulk::Region { region, address, length, sink, offset: 0 });
+            self.enlist(key);
+        }
+    }
+
+    pub(crate) fn on_atomic(
+        &mut self,
+        link: LinkKey,
+        key: u64,
+        address: u64,
+        atomic: Atomic,
+        op: u64,
+    ) {
+        let rights = Rights { read: op != NONE, write: true };
+        let result =
+            self.admit(key, address, atomic.width(), rights).and_then(|(region, offset)| {
+                region
+                    .pin()
+                    .ok_or(Status::INVALID_ADDR)?
+                    .apply(offset, &atomic)
+                    .ok_or(Status::INVALID_PARAM)
+            });
+        match (result, op) {
+            (Ok(_), NONE) => {}
+            (Err(status), NONE) => self.refuse_write(link, status),
+            (Ok(value), _) => self.reply(link, Message::Done { op, status: 0, value }),
+            (Err(status), _) => self.reply(link, Message::done(op, status)),
+        }
+    }
+
+    pub(crate) fn on_flush(&mut self, key: LinkKey, op: u64) {
+        let Some(link) = self.links.get_mut(key) else { return };
+        let answer = Message::done(op, link.rma.refused.take().unwrap_or(Status::OK));
+        if link.bulk.is_empty() {
+            self.reply(key, answer)
+        } else {
+            link.bulk.push_back(Bulk::Reply(answer))
+        }
+    }
+}

@@ -1,0 +1,228 @@
+//! The receiver's side of a rendezvous, and the gathering of `Data`.
+
+use ucs::Status;
+use uct::{
+    Lane, MAX_MESSAGE,
+    sm::{Claim, Pull, Step},
+};
+
+use super::WILL_HELP;
+use crate::{
+    Buffer,
+    core::Core,
+    endpoint::EpKey,
+    link::{Inflow, LinkKey, Piece, Sink},
+    message::{Message, NONE},
+    op::{OpKey, OpKind},
+    request::Request,
+};
+
+/// How many transfers are looked at for one whose first half is still to be copied.
+const LOOKAHEAD: usize = 8;
+
+/// A message that a peer has announced.
+#[derive(Clone, Copy)]
+pub(crate) struct Offered {
+    pub link: LinkKey,
+    pub op: u64,
+    pub length: usize,
+    /// Zero if the bytes cannot be copied directly.
+    address: usize,
+    slot: u64,
+}
+
+impl Offered {
+    pub fn new(link: LinkKey, op: u64, length: u64, address: u64, slot: u64) -> Option<Self> {
+        (length <= MAX_MESSAGE as u64).then_some(Self {
+            link,
+            op,
+            length: length as usize,
+            address: address as usize,
+            slot,
+        })
+    }
+}
+
+/// An offer that is being copied directly.
+pub(crate) struct Pulling {
+    pull: Pull,
+    offer: Offered,
+    buffer: Buffer,
+    request: Request,
+}
+
+/// A buffer that `Data` is filling.
+pub(crate) struct Incoming {
+    pub buffer: Buffer,
+    length: usize,
+    received: usize,
+    status: Status,
+    /// The sender's operation; `None` for a get.
+    pub offer: Option<u64>,
+}
+
+impl Incoming {
+    pub fn new(buffer: Buffer, length: usize, offer: Option<u64>) -> Self {
+        Self { buffer, length, received: 0, status: Status::OK, offer }
+    }
+}
+
+impl Core {
+    fn claim(&self, offer: &Offered) -> Option<Claim> {
+        let Some(Lane::Sm(lane)) = &self.links.get(offer.link)?.lane else { return None };
+        (offer.slot != NONE).then(|| lane.claim(offer.slot as u32))?
+    }
+
+    /// Makes an offer final. If its sender has cancelled it, answers it and returns false.
+    pub(crate) fn take_offer(&mut self, offer: &Offered) -> bool {
+        let taken = self.claim(offer).is_none_or(|claim| claim.take());
+        if !taken {
+            self.decline(offer, Status::CANCELED);
+        }
+        taken
+    }
+
+    /// Ends the sender's operation with `status`.
+    pub(crate) fn decline(&mut self, offer: &Offered, status: Status) {
+        self.reply(offer.link, Message::done(offer.op, status));
+    }
+
+    /// Moves an offered message into `buffer`.
+    pub(crate) fn fetch(&mut self, offer: Offered, buffer: Buffer, request: Request) {
+        if offer.length > buffer.length() || offer.length == 0 {
+            let status = if offer.length == 0 { Status::OK } else { Status::MESSAGE_TRUNCATED };
+            drop(buffer);
+            self.decline(&offer, Status::OK);
+            return self.completions.finish(request, status);
+        }
+        let helped = offer.slot & WILL_HELP != 0 && !self.careful;
+        let direct = self
+            .claim(&offer)
+            .zip(buffer.address())
+            .filter(|(claim, _)| offer.address != 0 && claim.take());
+        // SAFETY: the buffer is large enough, and stays with the pull until that has ended.
+        match direct.and_then(|(claim, target)| {
+            Some((unsafe { claim.pull(offer.address, target, offer.length, helped) }?, target))
+        }) {
+            Some((pull, target)) => {
+                if pull.wants_help() {
+                    self.reply(offer.link, Message::Help { op: offer.op, address: target as u64 });
+                }
+                self.pulls.push_back(Pulling { pull, offer, buffer, request });
+            }
+            None => self.ask_for_data(offer, buffer, request),
+        }
+    }
+
+    fn ask_for_data(&mut self, offer: Offered, buffer: Buffer, request: Request) {
+        if self.links.get(offer.link).is_none() {
+            drop(buffer);
+            return self.completions.finish(request, Status::CONNECTION_RESET);
+        }
+        let packed = buffer.is_generic().into();
+        let incoming = OpKind::Incoming(Incoming::new(buffer, offer.length, Some(offer.op)));
+        let sink = self.begin_op(offer.link, EpKey::NONE, Some(request), incoming);
+        self.open_rails(offer.link, offer.length);
+        self.reply(offer.link, Message::Ready { op: offer.op, sink: sink.bits(), packed });
+    }
+
+    /// Does one system call's worth of direct copying, and counts what happened.
+    ///
+    /// Receiving comes before helping, and first halves before second ones. While both sides are
+    /// at work, each so keeps to its own half of a buffer, and its own cache.
+    pub(crate) fn copy_some(&mut self) -> u32 {
+        let fresh = self
+            .pulls
+            .iter()
+            .take(LOOKAHEAD)
+            .position(|pulling| !pulling.pull.has_done_its_share());
+        let mut count = match fresh {
+            Some(index) => self.step_pull(index).into(),
+            None => u32::from(self.push_some()),
+        };
+        let mut index = 0;
+        while let Some(pulling) = self.pulls.get(index).filter(|_| count == 0 || index < LOOKAHEAD)
+        {
+            let before = self.pulls.len();
+            if count == 0 || pulling.pull.outcome().is_some() {
+                count += u32::from(self.step_pull(index));
+            }
+            index += usize::from(self.pulls.len() == before);
+        }
+        count
+    }
+
+    /// False if the pull only waits for its sender.
+    fn step_pull(&mut self, index: usize) -> bool {
+        let step = self.pulls[index].pull.step();
+        if matches!(step, Step::Copied | Step::Waiting) {
+            return step == Step::Copied;
+        }
+        let Some(Pulling { pull, offer, buffer, request }) = self.pulls.remove(index) else {
+            return false;
+        };
+        drop(pull);
+        match step {
+            Step::Denied => self.ask_for_data(offer, buffer, request),
+            _ => {
+                let status = if let Step::Failed(status) = step { status } else { Status::OK };
+                self.decline(&offer, status);
+                self.completions.finish(request, status);
+            }
+        }
+        true
+    }
+
+    /// The start of a piece. `None` if it does not fit what was asked for.
+    pub(crate) fn on_data(
+        &mut self,
+        link: LinkKey,
+        sink: u64,
+        offset: u64,
+        length: usize,
+    ) -> Option<Inflow> {
+        let Some((key, op)) = self.op_named(link, sink) else { return Some(Sink::Nowhere.into()) };
+        let OpKind::Incoming(incoming) = &op.kind else { return None };
+        let offset = offset as usize;
+        let fits = offset.checked_add(length)? <= incoming.length
+            && (offset == incoming.received || !incoming.buffer.is_generic());
+        fits.then_some(Inflow { sink: Sink::Op(key), offset })
+    }
+
+    pub(crate) fn on_data_piece(
+        &mut self,
+        key: OpKey,
+        offset: usize,
+        piece: Piece<'_>,
+        ends: bool,
+    ) {
+        let Some(crate::op::Op { link, kind: OpKind::Incoming(incoming), .. }) =
+            self.ops.get_mut(key)
+        else {
+            return;
+        };
+        if incoming.status == Status::OK {
+            incoming.status = piece.write(&mut incoming.buffer, offset, ends);
+        }
+        incoming.received += piece.length();
+        if incoming.received >= incoming.length {
+            let (link, offer, status) = (*link, incoming.offer, incoming.status);
+            self.end_incoming(key, link, offer, status, Status::OK);
+        }
+    }
+
+    /// Ends the operation with `status`, and the sender's with `answer`.
+    pub(crate) fn end_incoming(
+        &mut self,
+        key: OpKey,
+        link: LinkKey,
+        offer: Option<u64>,
+        status: Status,
+        answer: Status,
+    ) {
+        if let Some(op) = offer {
+            self.reply(link, Message::done(op, answer));
+        }
+        self.end_op(key, status);
+    }
+}

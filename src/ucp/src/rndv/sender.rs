@@ -1,0 +1,273 @@
+//! The sender's side of a rendezvous, and the cutting of large payloads into pieces.
+
+use std::sync::Arc;
+
+use ucs::{Result, Status};
+use uct::{Lane, sm::Offer};
+
+use super::WILL_HELP;
+use crate::{
+    Buffer, Endpoint,
+    core::Core,
+    endpoint::EpKey,
+    link::{Body, Entry, Link, LinkKey, Outgoing, Role},
+    message::{Message, NONE},
+    op::{OpKey, OpKind},
+    request::{Request, Whereabouts},
+    rma::Region,
+};
+
+/// Plain memory goes in pieces of this size, between which other messages pass.
+const PIECE: usize = 1 << 20;
+/// The same where several connections share the pieces.
+const SPREAD_PIECE: usize = 128 << 10;
+/// A piece that is packed, unpacked or copied on its way stays in the cache, and fits one record
+/// of a ring.
+const SMALL_PIECE_LOCAL: usize = 16 << 10;
+const SMALL_PIECE_NETWORK: usize = 128 << 10;
+
+/// A message on offer.
+pub(crate) struct Outbound {
+    /// Dropped before the buffer is the user's again.
+    slot: Option<Offer>,
+    buffer: Buffer,
+    tag: Option<u64>,
+    /// Whether the receiver has asked for `Data`.
+    asked_for: bool,
+}
+
+/// An offer that the receiver is copying to `target`.
+pub(crate) struct Pushing {
+    op: OpKey,
+    target: usize,
+}
+
+/// Something that leaves a piece at a time, for the peer's operation `sink`.
+pub(crate) enum Bulk {
+    Offer {
+        op: OpKey,
+        sink: u64,
+        offset: usize,
+        packed: bool,
+    },
+    /// The answer to a get.
+    Region {
+        region: Arc<Region>,
+        address: usize,
+        length: usize,
+        sink: u64,
+        offset: usize,
+    },
+    /// An answer that must not pass the pieces before it.
+    Reply(Message),
+}
+
+impl Core {
+    /// Announces `buffer` with the message that `announce` makes of an op, length, address and slot.
+    #[expect(clippy::too_many_arguments)]
+    pub(crate) fn offer(
+        &mut self,
+        ep: &Endpoint,
+        key: LinkKey,
+        buffer: Buffer,
+        tag: Option<u64>,
+        body: Body,
+        announce: impl FnOnce(u64, u64, u64, u64) -> Message,
+        request: Request,
+    ) {
+        let (address, length) = (buffer.address(), buffer.length());
+        let slot = match (self.links.get(key).and_then(|link| link.lane.as_ref()), address) {
+            // SAFETY: the offer is withdrawn or dropped before the request completes.
+            (Some(Lane::Sm(lane)), _) => unsafe {
+                lane.offer(address.map(<*mut u8>::cast_const), length)
+            },
+            _ => None,
+        };
+        let address = slot.as_ref().and_then(Offer::address).unwrap_or(0) as u64;
+        let word = slot.as_ref().map_or(NONE, |slot| {
+            u64::from(slot.index()) | if ep.is_careful() { 0 } else { WILL_HELP }
+        });
+        let handle = request.handle();
+        let op = self.begin_op(
+            key,
+            ep.key,
+            Some(request),
+            OpKind::Offer(Outbound { slot, buffer, tag, asked_for: false }),
+        );
+        if tag.is_some() {
+            handle.set_whereabouts(Whereabouts::Op, op.bits());
+        }
+        let message = announce(op.bits(), length as u64, address, word);
+        if !(tag.is_some()
+            && self.links.get_mut(key).is_some_and(|link| link.send_short(message, &[])))
+        {
+            self.post(key, Entry::Send(Outgoing::new(message, body, ep.key, None).beginning(op)));
+        }
+    }
+
+    fn outbound(&mut self, op: OpKey) -> Option<&mut Outbound> {
+        if let OpKind::Offer(outbound) = &mut self.ops.get_mut(op)?.kind {
+            Some(outbound)
+        } else {
+            None
+        }
+    }
+
+    /// Cancels an announced offer, if its slot shows that the receiver has not taken it.
+    pub(crate) fn cancel_offer(&mut self, op: OpKey) {
+        if self.outbound(op).and_then(|outbound| outbound.slot.as_mut()).is_some_and(Offer::cancel)
+        {
+            self.withdraw(op, Status::CANCELED);
+        }
+    }
+
+    /// Gives an offered buffer back to the user. A slot stays taken until the receiver has
+    /// answered, since it may still look at it.
+    pub(crate) fn withdraw(&mut self, key: OpKey, status: Status) {
+        let Some(op) = self.ops.get_mut(key) else { return };
+        let OpKind::Offer(outbound) = &mut op.kind else { return };
+        let (link, tag, has_slot) =
+            (op.link, outbound.tag, outbound.slot.as_mut().map(Offer::withdraw).is_some());
+        (outbound.buffer, op.ep) = (Buffer::EMPTY, EpKey::NONE);
+        self.completions.finish_some(op.request.take(), status);
+        if !has_slot {
+            self.end_op(key, status);
+        }
+        if let Some(tag) = tag {
+            self.post(link, Entry::Send(Outgoing::bare(Message::Revoke { tag, op: key.bits() })));
+        }
+    }
+
+    pub(crate) fn on_help(&mut self, link: LinkKey, op: u64, target: u64) {
+        if let Some((op, _)) = self.op_named(link, op) {
+            self.pushes.push_back(Pushing { op, target: target as usize });
+        }
+    }
+
+    /// Writes some pages for the oldest receiver that can use help. False if none can.
+    pub(super) fn push_some(&mut self) -> bool {
+        while let Some(&Pushing { op, target }) = self.pushes.front() {
+            if self
+                .outbound(op)
+                .and_then(|outbound| outbound.slot.as_ref())
+                .is_some_and(|slot| slot.help(target))
+            {
+                return true;
+            }
+            self.pushes.pop_front();
+        }
+        false
+    }
+
+    /// `None` if the peer asks twice.
+    pub(crate) fn on_ready(
+        &mut self,
+        key: LinkKey,
+        op: u64,
+        sink: u64,
+        packed: bool,
+    ) -> Option<()> {
+        let op = self.op_named(key, op).map_or(OpKey::NONE, |(op, _)| op);
+        let (mut packed, mut length) = (packed, 0);
+        if let Some(outbound) = self.outbound(op) {
+            (!std::mem::replace(&mut outbound.asked_for, true)).then_some(())?;
+            (packed, length) = (packed || outbound.buffer.is_generic(), outbound.buffer.length());
+        }
+        self.open_rails(key, length);
+        self.links.get_mut(key)?.bulk.push_back(Bulk::Offer { op, sink, offset: 0, packed });
+        self.enlist_with_rails(key);
+        Some(())
+    }
+
+    /// The link whose large payloads `key` may send a piece of now.
+    fn bulk_owner(&self, key: LinkKey) -> Option<LinkKey> {
+        let link = self.links.get(key)?;
+        let Role::Rail(owner) = link.role else { return (!link.bulk.is_empty()).then_some(key) };
+        let &Bulk::Offer { op, packed: false, .. } = self.links.get(owner)?.bulk.front()? else {
+            return None;
+        };
+        self.ops.get(op)?.request.as_ref().map(|_| owner)
+    }
+
+    pub(crate) fn has_bulk_for(&self, key: LinkKey) -> bool {
+        self.bulk_owner(key).is_some()
+    }
+
+    /// The next piece for the link `key` to send.
+    pub(crate) fn next_piece(&mut self, key: LinkKey) -> Option<Outgoing> {
+        let owner = self.bulk_owner(key)?;
+        let link = self.links.get_mut(owner)?;
+        let small = if let Link { lane: Some(Lane::Sm(_)), .. } = link {
+            SMALL_PIECE_LOCAL
+        } else {
+            SMALL_PIECE_NETWORK
+        };
+        let large = if link.has_rails() { SPREAD_PIECE } else { PIECE };
+        let (outgoing, is_last) = match link.bulk.front_mut()? {
+            Bulk::Reply(message) => (Outgoing::bare(*message), true),
+            Bulk::Region { region, address, length, sink, offset } => match region.pin() {
+                Some(pin) => {
+                    let piece = small.min(*length - *offset);
+                    let body = Body::range(pin.buffer(*address + *offset, piece), 0, piece);
+                    let outgoing = Outgoing::new(
+                        Message::Data { sink: *sink, offset: *offset as u64 },
+                        body,
+                        EpKey::NONE,
+                        None,
+                    );
+                    *offset += piece;
+                    (Outgoing { pin: Some(pin), ..outgoing }, offset == length)
+                }
+                None => (Outgoing::bare(Message::done(*sink, Status::INVALID_ADDR)), true),
+            },
+            Bulk::Offer { op, sink, offset, packed } => {
+                let message = Message::Data { sink: *sink, offset: *offset as u64 };
+                let cut = match self.ops.get_mut(*op) {
+                    Some(crate::op::Op {
+                        ep,
+                        request: Some(request),
+                        kind: OpKind::Offer(outbound),
+                        ..
+                    }) => {
+                        let body = outbound.cut(offset, if *packed { small } else { large });
+                        let is_last = *offset == outbound.buffer.length();
+                        body.map(|body| {
+                            (Outgoing::new(message, body, *ep, Some(request.share())), is_last)
+                        })
+                        .map_err(|error| {
+                            ucs::error!("{error}");
+                            error.status()
+                        })
+                    }
+                    _ => Err(Status::CANCELED),
+                };
+                // The receiver's `Done` then ends the operation here too.
+                cut.unwrap_or_else(|status| (Outgoing::bare(Message::done(*sink, status)), true))
+            }
+        };
+        if is_last {
+            link.bulk.pop_front();
+            if !link.bulk.is_empty() || owner != key {
+                self.enlist_with_rails(owner);
+            }
+        }
+        Some(outgoing)
+    }
+}
+
+impl Outbound {
+    /// The piece of at most `most` bytes at `offset`, which moves past it.
+    fn cut(&mut self, offset: &mut usize, most: usize) -> Result<Body> {
+        let (start, mut length) = (*offset, most.min(self.buffer.length() - *offset));
+        let body = match self.buffer.view() {
+            Some(view) => Body::range(view, start, length),
+            None => {
+                let mut bytes = Vec::new();
+                length = self.buffer.read(start, length, &mut bytes)?;
+                Body::owned(bytes)
+            }
+        };
+        *offset += length;
+        Ok(body)
+    }
+}

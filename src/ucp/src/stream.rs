@@ -1,0 +1,241 @@
+//! Streams: ordered bytes between two paired endpoints, with no message boundaries.
+
+use std::{collections::VecDeque, mem, ptr::NonNull};
+
+use rustc_hash::FxHashMap;
+use ucs::{Result, Status};
+
+use crate::{
+    Buffer, Call, Endpoint, Immediate, Info, Outcome, Worker,
+    core::Core,
+    endpoint::EpKey,
+    link::Piece,
+    message::Message,
+    request::{Completions, Request},
+};
+
+/// Pieces that wait for a receive are gathered in chunks of at least this size.
+const CHUNK: usize = 512;
+
+struct Receive {
+    buffer: Buffer,
+    filled: usize,
+    /// It may complete with any multiple of this many bytes.
+    unit: usize,
+    status: Status,
+    request: Request,
+}
+
+impl Receive {
+    /// Takes what fits of `piece`, and counts it.
+    fn fill(&mut self, piece: Piece<'_>) -> usize {
+        let length = piece.length().min(self.buffer.length() - self.filled);
+        if let (Piece::Bytes(bytes), Status::OK) = (piece, self.status) {
+            self.status = self.buffer.write(self.filled, &bytes[..length], true);
+        }
+        self.filled += length;
+        length
+    }
+
+    fn is_full(&self) -> bool {
+        self.filled == self.buffer.length()
+    }
+
+    fn is_satisfied(&self) -> bool {
+        self.is_full() || self.filled > 0 && self.filled.is_multiple_of(self.unit)
+    }
+
+    fn finish(self, completions: &mut Completions, status: Status) {
+        drop(self.buffer);
+        self.request.set_info(Info { tag: 0, length: self.filled });
+        completions.finish(self.request, if self.status.is_error() { self.status } else { status });
+    }
+}
+
+/// One endpoint's incoming side. Bytes and receives never wait at the same time.
+#[derive(Default)]
+struct Inbox {
+    chunks: VecDeque<Vec<u8>>,
+    /// The bytes of the first chunk that have been received.
+    taken: usize,
+    receives: VecDeque<Receive>,
+    listed: bool,
+}
+
+impl Inbox {
+    fn keep(&mut self, bytes: &[u8]) {
+        match self.chunks.back_mut() {
+            Some(last) if last.capacity() - last.len() >= bytes.len() => {
+                last.extend_from_slice(bytes)
+            }
+            _ => {
+                let mut chunk = Vec::with_capacity(bytes.len().max(CHUNK));
+                chunk.extend_from_slice(bytes);
+                self.chunks.push_back(chunk);
+            }
+        }
+    }
+
+    fn pour(&mut self, receive: &mut Receive) {
+        while let Some(chunk) = self.chunks.front().filter(|_| !receive.is_full()) {
+            self.taken += receive.fill(Piece::Bytes(&chunk[self.taken..]));
+            if self.taken == chunk.len() {
+                self.chunks.pop_front();
+                self.taken = 0;
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Streams {
+    inboxes: FxHashMap<EpKey, Inbox>,
+    /// The endpoints that have had new bytes since they were last reported.
+    ready: VecDeque<EpKey>,
+    /// The chunks that the user holds, by the address that it was given.
+    lent: FxHashMap<usize, Vec<u8>>,
+}
+
+impl Streams {
+    /// Where the endpoint's next bytes belong.
+    pub fn room(&mut self, ep: EpKey) -> Option<&mut [u8]> {
+        let receive = self.inboxes.get_mut(&ep)?.receives.front_mut()?;
+        Some(receive.buffer.span_mut(receive.filled))
+    }
+
+    pub fn list_if_ready(&mut self, ep: EpKey) {
+        if self
+            .inboxes
+            .get_mut(&ep)
+            .is_some_and(|inbox| !inbox.chunks.is_empty() && !mem::replace(&mut inbox.listed, true))
+        {
+            self.ready.push_back(ep);
+        }
+    }
+
+    /// Ends the receives that wait. Bytes that have arrived can still be received.
+    pub fn end_receives(&mut self, ep: EpKey, status: Status, completions: &mut Completions) {
+        let receives = self.inboxes.get_mut(&ep).map(|inbox| mem::take(&mut inbox.receives));
+        receives.into_iter().flatten().for_each(|receive| receive.finish(completions, status));
+    }
+
+    pub fn close(&mut self, ep: EpKey, completions: &mut Completions) {
+        self.end_receives(ep, Status::CANCELED, completions);
+        if self.inboxes.remove(&ep).is_some_and(|inbox| inbox.listed) {
+            self.ready.retain(|other| *other != ep);
+        }
+    }
+}
+
+impl Core {
+    /// `ends` tells whether the piece is the last of one send. A receive that could complete with
+    /// less than it has room for waits for that, since the rest is on its way.
+    pub(crate) fn on_stream_piece(&mut self, ep: EpKey, mut piece: Piece<'_>, ends: bool) {
+        if self.endpoints.get(ep).is_none() {
+            return;
+        }
+        let inbox = self.streams.inboxes.entry(ep).or_default();
+        while let Some(receive) = inbox.receives.front_mut() {
+            let taken = receive.fill(piece);
+            piece =
+                Piece::Bytes(if let Piece::Bytes(bytes) = piece { &bytes[taken..] } else { &[] });
+            if !(receive.is_full() || ends && receive.is_satisfied()) {
+                return;
+            }
+            inbox
+                .receives
+                .pop_front()
+                .into_iter()
+                .for_each(|receive| receive.finish(&mut self.completions, Status::OK));
+        }
+        if let Piece::Bytes(bytes @ [_, ..]) = piece {
+            inbox.keep(bytes);
+            self.streams.list_if_ready(ep);
+        }
+    }
+}
+
+impl Endpoint {
+    #[inline]
+    pub fn stream_send(&self, buffer: Buffer, call: &Call) -> Outcome {
+        let message = Message::Stream { endpoint: self.pair.into() };
+        if buffer
+            .as_slice()
+            .is_some_and(|bytes| self.at_once(call, |link| link.send_short(message, bytes)))
+        {
+            return Outcome::OK;
+        }
+        self.operate(
+            call,
+            |_| true,
+            |core, key, request| core.send_eagerly(self, key, message, &[], buffer, request),
+        )
+    }
+
+    /// Receives into `buffer`. It completes when that is full, or holds a multiple of `unit` bytes
+    /// and no more have come.
+    pub fn stream_recv(&self, buffer: Buffer, unit: usize, call: &Call) -> Outcome {
+        self.worker().operate(call, |state, request| {
+            let core = &mut state.core;
+            let inbox = core.streams.inboxes.entry(self.key).or_default();
+            let mut receive =
+                Receive { buffer, filled: 0, unit: unit.max(1), status: Status::OK, request };
+            if call.immediate == Immediate::Required {
+                let waiting = inbox.chunks.iter().map(Vec::len).sum::<usize>() - inbox.taken;
+                if waiting < receive.buffer.length()
+                    && (waiting == 0 || !waiting.is_multiple_of(receive.unit))
+                {
+                    return receive.finish(&mut core.completions, Status::NO_RESOURCE);
+                }
+            }
+            inbox.pour(&mut receive);
+            match self.status.get() {
+                _ if receive.is_satisfied() => receive.finish(&mut core.completions, Status::OK),
+                Status::OK => inbox.receives.push_back(receive),
+                status => receive.finish(&mut core.completions, status),
+            }
+        })
+    }
+
+    /// Hands over the oldest bytes that have arrived, where they lie, until [`Self::stream_release`].
+    pub fn stream_borrow(&self) -> Option<NonNull<[u8]>> {
+        self.worker().with(|state| {
+            let streams = &mut state.core.streams;
+            let inbox = streams.inboxes.get_mut(&self.key)?;
+            let mut chunk = inbox.chunks.pop_front()?;
+            let bytes = NonNull::from(&mut chunk[mem::take(&mut inbox.taken)..]);
+            streams.lent.insert(bytes.addr().get(), chunk);
+            Some(bytes)
+        })
+    }
+
+    pub fn stream_release(&self, data: *const u8) -> Result<()> {
+        let chunk = self.worker().with(|state| state.core.streams.lent.remove(&data.addr()));
+        chunk.map(drop).ok_or_else(|| {
+            Status::INVALID_PARAM.because("the data did not come from ucp_stream_recv_data_nb")
+        })
+    }
+}
+
+impl Worker {
+    /// Calls `report` for up to `most` endpoints with bytes that wait, and counts them.
+    pub fn stream_poll(&self, most: usize, mut report: impl FnMut(usize, &Endpoint)) -> usize {
+        self.with(|state| {
+            let (Core { streams, endpoints, .. }, mut count) = (&mut state.core, 0);
+            while count < most
+                && let Some(key) = streams.ready.pop_front()
+            {
+                let Some((inbox, ep)) = streams.inboxes.get_mut(&key).zip(endpoints.get(key))
+                else {
+                    continue;
+                };
+                inbox.listed = false;
+                if ep.is_claimed() && !inbox.chunks.is_empty() {
+                    report(count, ep);
+                    count += 1;
+                }
+            }
+            count
+        })
+    }
+}

@@ -1,0 +1,30 @@
+//! Tagged messages.
+//!
+//! A small message is sent eagerly, and held by the receiver if no receive matches it. A large one
+//! is announced, and moves once it is matched (see [`crate::rndv`]).
+
+mod list;
+mod posted;
+mod recv;
+mod send;
+mod unexpected;
+
+pub use self::recv::Probed;
+use self::{
+    posted::Posted,
+    recv::{Held, Receive},
+    unexpected::Unexpected,
+};
+
+/// Eager messages up to this size are free of the sender's budget: announcing one would cost the
+/// receiver nearly as much memory as holding it.
+const UNCOUNTED: usize = 256;
+
+#[derive(Default)]
+pub(crate) struct Tags {
+    posted: Posted<Receive>,
+    unexpected: Unexpected<Held>,
+    /// The bytes that unexpected messages take, now and at most since memory was last given back.
+    held: usize,
+    peak: usize,
+}

@@ -1,0 +1,304 @@
+//! Receiving tagged messages: matching, holding and probing.
+
+use ucs::Status;
+
+use super::UNCOUNTED;
+use crate::{
+    Buffer, Call, Immediate, Info, Outcome, Worker,
+    buffer::Collector,
+    core::Core,
+    link::{LinkKey, Sink},
+    message::Message,
+    request::{Completions, Request, Whereabouts},
+    rndv::Offered,
+};
+
+/// A held message of up to this many bytes needs no allocation of its own.
+const INLINE: usize = 22;
+/// What holding a message costs beyond its bytes, roughly.
+const OVERHEAD: usize = 64;
+/// A backlog that reached this size is given back to the kernel when it has drained.
+const WORTH_TRIMMING: usize = 4 << 20;
+
+pub(super) struct Receive {
+    buffer: Buffer,
+    request: Request,
+}
+
+impl Receive {
+    #[inline(always)]
+    pub(super) fn finish(self, completions: &mut Completions, status: Status) {
+        drop(self.buffer);
+        completions.finish(self.request, status);
+    }
+
+    /// Records the match. From here on the request cannot be cancelled.
+    #[inline(always)]
+    fn matched(&self, tag: u64, length: usize) {
+        self.request.set_info(Info { tag, length });
+        self.request.set_whereabouts(Whereabouts::Nowhere, 0);
+    }
+}
+
+enum Content {
+    Inline(u8, [u8; INLINE]),
+    Eager(Box<[u8]>),
+    /// With the operation that waits to hear of the match.
+    Synchronous(Box<(u64, Box<[u8]>)>),
+    Offer(Box<Offered>),
+}
+
+/// A message that no receive has matched.
+pub(super) struct Held {
+    link: LinkKey,
+    content: Content,
+}
+
+const _: () = assert!(size_of::<Held>() == 32);
+
+impl Held {
+    fn bytes(&self) -> &[u8] {
+        match &self.content {
+            Content::Inline(length, bytes) => &bytes[..usize::from(*length)],
+            Content::Eager(bytes) => bytes,
+            Content::Synchronous(held) => &held.1,
+            Content::Offer(_) => &[],
+        }
+    }
+
+    fn offer(&self) -> Option<&Offered> {
+        if let Content::Offer(offer) = &self.content { Some(offer) } else { None }
+    }
+
+    fn length(&self) -> usize {
+        self.offer().map_or(self.bytes().len(), |offer| offer.length)
+    }
+}
+
+/// A message that a probe has taken out of matching.
+pub struct Probed(u64, Held);
+
+impl Worker {
+    #[inline(always)]
+    pub fn tag_recv(&self, tag: u64, mask: u64, buffer: Buffer, call: &Call) -> Outcome {
+        let at_once = call.immediate == Immediate::Required;
+        self.operate(call, |state, request| {
+            let (core, receive) = (&mut state.core, Receive { buffer, request });
+            if core.tags.unexpected.is_empty() && !at_once {
+                core.post_receive(tag, mask, receive)
+            } else {
+                core.tag_recv(tag, mask, receive, at_once)
+            }
+        })
+    }
+
+    /// Describes the oldest message that matches, and with `remove` takes it.
+    pub fn tag_probe(&self, tag: u64, mask: u64, remove: bool) -> Option<(Info, Option<Probed>)> {
+        self.with(|state| {
+            let core = &mut state.core;
+            let place = core.find_unexpected(tag, mask)?;
+            let info = core
+                .tags
+                .unexpected
+                .get(place)
+                .map(|(tag, held)| Info { tag: *tag, length: held.length() })?;
+            Some((info, remove.then(|| core.take_unexpected(place)).flatten()))
+        })
+    }
+
+    pub fn tag_recv_probed(
+        &self,
+        Probed(tag, held): Probed,
+        buffer: Buffer,
+        call: &Call,
+    ) -> Outcome {
+        self.operate(call, |state, request| {
+            state.core.receive_held(tag, held, Receive { buffer, request })
+        })
+    }
+}
+
+impl Core {
+    #[inline(always)]
+    fn post_receive(&mut self, tag: u64, mask: u64, receive: Receive) {
+        let handle = receive.request.handle();
+        let place = self.tags.posted.push(tag, mask, receive);
+        handle.set_whereabouts(Whereabouts::Posted, place.into());
+    }
+
+    #[inline(never)]
+    fn tag_recv(&mut self, tag: u64, mask: u64, receive: Receive, at_once: bool) {
+        let found = self.find_unexpected(tag, mask);
+        let is_whole = |place: &u32| {
+            self.tags.unexpected.get(*place).is_some_and(|(_, held)| held.offer().is_none())
+        };
+        match found
+            .filter(|place| !at_once || is_whole(place))
+            .and_then(|place| self.take_unexpected(place))
+        {
+            Some(Probed(tag, held)) => self.receive_held(tag, held, receive),
+            None if at_once => receive.finish(&mut self.completions, Status::NO_RESOURCE),
+            None => self.post_receive(tag, mask, receive),
+        }
+    }
+
+    /// The oldest match. Once the user may know of an offer its sender cannot cancel it, and one
+    /// that was cancelled before is passed over.
+    fn find_unexpected(&mut self, tag: u64, mask: u64) -> Option<u32> {
+        loop {
+            let place = self.tags.unexpected.find(tag, mask, |_| true)?;
+            match self.tags.unexpected.get(place)?.1.offer().copied() {
+                Some(offer) if !self.take_offer(&offer) => _ = self.take_unexpected(place),
+                _ => return Some(place),
+            }
+        }
+    }
+
+    fn hold(&mut self, tag: u64, link: LinkKey, content: Content) {
+        let (tags, held) = (&mut self.tags, Held { link, content });
+        tags.held += held.bytes().len() + OVERHEAD;
+        tags.peak = tags.peak.max(tags.held);
+        tags.unexpected.push(tag, held);
+    }
+
+    fn take_unexpected(&mut self, place: u32) -> Option<Probed> {
+        let tags = &mut self.tags;
+        let (tag, held) = tags.unexpected.remove(place)?;
+        tags.held -= held.bytes().len() + OVERHEAD;
+        if tags.peak >= WORTH_TRIMMING
+            && (tags.held == 0 || tags.held < tags.peak / 64 && tags.held >= WORTH_TRIMMING)
+        {
+            tags.peak = tags.held;
+            ucs::os::host::trim_heap();
+        }
+        Some(Probed(tag, held))
+    }
+
+    fn receive_held(&mut self, tag: u64, held: Held, receive: Receive) {
+        match &held.content {
+            Content::Offer(offer) => self.receive_offer(tag, **offer, receive),
+            Content::Synchronous(synchronous) => {
+                self.deliver(held.link, tag, Some(synchronous.0), held.bytes(), receive)
+            }
+            _ => self.deliver(held.link, tag, None, held.bytes(), receive),
+        }
+    }
+
+    fn receive_offer(&mut self, tag: u64, offer: Offered, receive: Receive) {
+        receive.matched(tag, offer.length);
+        self.fetch(offer, receive.buffer, receive.request);
+    }
+
+    #[inline(always)]
+    fn deliver(
+        &mut self,
+        link: LinkKey,
+        tag: u64,
+        ack: Option<u64>,
+        bytes: &[u8],
+        mut receive: Receive,
+    ) {
+        receive.request.set_info(Info { tag, length: bytes.len() });
+        let status = receive.buffer.write(0, bytes, true);
+        receive.finish(&mut self.completions, status);
+        self.consumed(link, ack, bytes.len());
+    }
+
+    /// Tells the sender what it needs to know of an eager message that has been matched.
+    #[inline(always)]
+    fn consumed(&mut self, key: LinkKey, ack: Option<u64>, length: usize) {
+        if let Some(op) = ack {
+            self.reply(key, Message::done(op, Status::OK));
+        }
+        if length > UNCOUNTED
+            && let Some(link) = self.links.get_mut(key)
+        {
+            link.owed += length;
+            if link.owed >= self.context.settings.eager_budget / 4 {
+                let bytes = std::mem::take(&mut link.owed) as u64;
+                self.reply(key, Message::Credit { bytes });
+            }
+        }
+    }
+
+    /// An eager message that arrived in one piece.
+    #[inline(always)]
+    pub(crate) fn on_whole_tag(&mut self, link: LinkKey, tag: u64, bytes: &[u8]) {
+        match self.tags.posted.take(tag) {
+            Some(receive) => self.deliver(link, tag, None, bytes, receive),
+            None => self.hold_copy(link, tag, bytes),
+        }
+    }
+
+    #[inline(never)]
+    fn hold_copy(&mut self, link: LinkKey, tag: u64, bytes: &[u8]) {
+        let mut inline = [0; INLINE];
+        let content = match inline.get_mut(..bytes.len()) {
+            Some(room) => {
+                room.copy_from_slice(bytes);
+                Content::Inline(bytes.len() as u8, inline)
+            }
+            None => Content::Eager(bytes.into()),
+        };
+        self.hold(tag, link, content);
+    }
+
+    /// The start of any other eager message.
+    pub(crate) fn on_tag(
+        &mut self,
+        link: LinkKey,
+        tag: u64,
+        ack: Option<u64>,
+        length: usize,
+    ) -> Result<Sink, Status> {
+        let Some(receive) = self.tags.posted.take(tag) else {
+            let mut bytes = Collector::default();
+            return bytes.prepare(length).map(|()| Sink::Unexpected { tag, ack, bytes });
+        };
+        receive.matched(tag, length);
+        self.consumed(link, ack, length);
+        let status =
+            if length > receive.buffer.length() { Status::MESSAGE_TRUNCATED } else { Status::OK };
+        Ok(Sink::Receive { buffer: receive.buffer, request: receive.request, status })
+    }
+
+    /// A message takes part in matching only once it is whole. Nothing else from its sender can
+    /// have arrived meanwhile, so order is kept.
+    pub(crate) fn on_collected_tag(
+        &mut self,
+        link: LinkKey,
+        tag: u64,
+        ack: Option<u64>,
+        bytes: Vec<u8>,
+    ) {
+        match (self.tags.posted.take(tag), ack) {
+            (Some(receive), _) => self.deliver(link, tag, ack, &bytes, receive),
+            (None, Some(op)) => {
+                self.hold(tag, link, Content::Synchronous(Box::new((op, bytes.into()))))
+            }
+            (None, None) => self.hold(tag, link, Content::Eager(bytes.into())),
+        }
+    }
+
+    pub(crate) fn on_tag_offer(&mut self, tag: u64, offer: Offered) {
+        match self.tags.posted.find(tag) {
+            None => self.hold(tag, offer.link, Content::Offer(Box::new(offer))),
+            Some(place) => {
+                if let Some(receive) =
+                    self.take_offer(&offer).then(|| self.tags.posted.remove(place)).flatten()
+                {
+                    self.receive_offer(tag, offer, receive);
+                }
+            }
+        }
+    }
+
+    pub(crate) fn on_revoke(&mut self, link: LinkKey, tag: u64, op: u64) {
+        let is_meant =
+            |held: &Held| held.offer().is_some_and(|offer| offer.link == link && offer.op == op);
+        if let Some(place) = self.tags.unexpected.find(tag, u64::MAX, is_meant) {
+            self.take_unexpected(place);
+            self.reply(link, Message::done(op, Status::CANCELED));
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Sending a tagged message, and cancelling a tagged request.
+
+use ucs::Status;
+
+use super::UNCOUNTED;
+use crate::{
+    Buffer, Call, Endpoint, Handle, Outcome, Worker,
+    core::Core,
+    endpoint::EpKey,
+    link::{Body, Entry, Link, LinkKey, Outgoing},
+    message::Message,
+    op::{OpKey, OpKind},
+    request::{Request, Whereabouts},
+};
+
+impl Link {
+    /// Whether a tagged message of `length` bytes may go without being announced.
+    #[inline(always)]
+    fn takes_eagerly(&self, length: usize) -> bool {
+        length < self.rendezvous_from && (length <= UNCOUNTED || length <= self.credit)
+    }
+
+    #[inline(always)]
+    fn charge(&mut self, length: usize) {
+        if length > UNCOUNTED {
+            self.credit -= length;
+        }
+    }
+
+    pub(crate) fn refund(&mut self, length: usize) {
+        if length > UNCOUNTED {
+            self.credit = self.credit.saturating_add(length);
+        }
+    }
+}
+
+impl Endpoint {
+    /// Sends `bytes` at once, with no request, if they are few and the lane has room.
+    #[inline(always)]
+    pub fn try_tag_send(&self, tag: u64, bytes: &[u8]) -> bool {
+        self.at_once(&Call::PLAIN, |link| {
+            let sent =
+                link.takes_eagerly(bytes.len()) && link.send_short(Message::Tag { tag }, bytes);
+            if sent {
+                link.charge(bytes.len());
+            }
+            sent
+        })
+    }
+
+    /// A `synchronous` send completes only once it has been matched.
+    pub fn tag_send(&self, tag: u64, buffer: Buffer, synchronous: bool, call: &Call) -> Outcome {
+        let length = buffer.length();
+        self.operate(
+            call,
+            |link| !synchronous && link.takes_eagerly(length),
+            |core, link, request| core.tag_send(self, link, tag, buffer, synchronous, request),
+        )
+    }
+}
+
+impl Core {
+    fn tag_send(
+        &mut self,
+        ep: &Endpoint,
+        key: LinkKey,
+        tag: u64,
+        buffer: Buffer,
+        synchronous: bool,
+        request: Request,
+    ) {
+        let length = buffer.length();
+        let Some(link) = self.links.get_mut(key).filter(|link| link.takes_eagerly(length)) else {
+            let announce =
+                |op, length, address, slot| Message::TagOffer { tag, op, length, address, slot };
+            return self.offer(ep, key, buffer, Some(tag), Body::EMPTY, announce, request);
+        };
+        let body = match Body::new(&[], buffer) {
+            Ok(body) => body,
+            Err(error) => return self.completions.refuse(request, &error),
+        };
+        link.charge(length);
+        let outgoing = if synchronous {
+            let op = self.begin_op(key, ep.key, Some(request.share()), OpKind::Sync);
+            request.set_whereabouts(Whereabouts::Op, op.bits());
+            Outgoing::new(Message::TagSync { tag, op: op.bits() }, body, ep.key, Some(request))
+                .beginning(op)
+        } else {
+            request.set_whereabouts(Whereabouts::Queued, ep.key.bits());
+            Outgoing::new(Message::Tag { tag }, body, ep.key, Some(request))
+        };
+        self.post(key, Entry::Send(outgoing));
+    }
+
+    fn cancel(&mut self, handle: Handle) {
+        match handle.whereabouts() {
+            (Whereabouts::Nowhere, _) => {}
+            (Whereabouts::Posted, place) => {
+                if let Some(receive) = self.tags.posted.remove(place as u32) {
+                    receive.finish(&mut self.completions, Status::CANCELED);
+                }
+            }
+            (Whereabouts::Queued, ep) => {
+                if let Some(ep) = self.endpoints.get(EpKey::from_bits(ep)) {
+                    self.cancel_queued(ep.link.get(), handle, OpKey::NONE);
+                }
+            }
+            (Whereabouts::Op, op) => {
+                let op = OpKey::from_bits(op);
+                if self
+                    .ops
+                    .get(op)
+                    .map(|op| op.link)
+                    .is_some_and(|link| !self.cancel_queued(link, handle, op))
+                {
+                    self.cancel_offer(op);
+                }
+            }
+        }
+    }
+}
+
+impl Worker {
+    /// Ends a tagged request as cancelled, if it is certain that it has not matched and never will.
+    pub fn cancel(&self, handle: Handle) {
+        let _guard = self.lock();
+        if handle.status() == Status::INPROGRESS {
+            self.end_now(|| self.state().core.cancel(handle));
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! The worker: the door to the core, with its lock, and the frame around every operation.
+
+mod progress;
+mod wakeup;
+
+use std::{
+    cell::{RefCell, RefMut},
+    collections::VecDeque,
+    ffi::c_void,
+    sync::{Arc, OnceLock},
+};
+
+use ucs::{
+    Result, Slab, Status,
+    lock::{Guard, WorkerLock},
+    os::fork::Generation,
+};
+use uct::{Ifaces, registry};
+
+pub use self::wakeup::EventSet;
+use self::wakeup::Wakeup;
+use crate::{
+    Call, Context, Features, Handle, Immediate, Outcome, address,
+    am::ActiveMessages,
+    core::Core,
+    request::{Completions, Request},
+};
+
+#[derive(Default)]
+pub struct WorkerParams {
+    /// Whether several threads may use the worker at once.
+    pub multi: bool,
+    /// The user's own word for how threads use it, which it may ask for again.
+    pub thread_mode: u32,
+    pub name: Option<String>,
+    /// The user's epoll set, to be woken in place of a descriptor of ours.
+    pub event_set: Option<EventSet>,
+    /// A power of two.
+    pub am_alignment: Option<usize>,
+    pub client_id: Option<u64>,
+    pub user_data: usize,
+}
+
+pub(crate) struct State {
+    /// Dropped before the interfaces, which then see its connections out.
+    pub core: Core,
+    pub ifaces: Ifaces,
+}
+
+/// Handles point into a worker, so it stays in its box.
+pub struct Worker {
+    state: RefCell<State>,
+    lock: Option<WorkerLock>,
+    pub features: Features,
+    pub name: String,
+    pub thread_mode: u32,
+    pub(crate) client_id: Option<u64>,
+    pub(crate) context: Arc<Context>,
+    pub(crate) transport: Arc<uct::Worker>,
+    wakeup: Option<Wakeup>,
+    /// The process in which the worker first had to do with peers.
+    pub(crate) home: OnceLock<Generation>,
+}
+
+impl Worker {
+    pub fn create(context: &Arc<Context>, params: WorkerParams) -> Result<Box<Self>> {
+        let alignment = params.am_alignment.filter(|alignment| *alignment != 0).unwrap_or(1);
+        if !alignment.is_power_of_two() || alignment > 1 << 21 {
+            return Err(Status::INVALID_PARAM.because(format_args!(
+                "am_alignment {alignment} is not a power of two up to 2 MiB"
+            )));
+        }
+        let transport = uct::Worker::new(context.settings.clone(), context.features.wakeup)?;
+        let ifaces = Self::add_resource_ifaces(context, &transport)?;
+        let user_data = std::ptr::with_exposed_provenance_mut::<c_void>(params.user_data);
+        let wakeup = transport
+            .waker
+            .as_ref()
+            .map(|waker| Wakeup::new(waker, &ifaces, params.event_set, user_data))
+            .transpose()?;
+        let core = Core {
+            pulls: VecDeque::new(),
+            pushes: VecDeque::new(),
+            links: Slab::default(),
+            backlog: Vec::new(),
+            unconfirmed: Vec::new(),
+            lost_writes: Status::OK,
+            dialing: Default::default(),
+            ops: Slab::default(),
+            tags: Default::default(),
+            am: ActiveMessages::new(alignment),
+            streams: Default::default(),
+            endpoints: Default::default(),
+            listeners: Default::default(),
+            completions: Completions::new(context.user_area),
+            last_region: None,
+            polling: false,
+            careful: false,
+            armed: false,
+            ports: ifaces.ports.clone(),
+            transport: transport.clone(),
+            context: context.clone(),
+        };
+        let worker = Box::new(Self {
+            state: RefCell::new(State { core, ifaces }),
+            lock: params.multi.then(WorkerLock::default),
+            features: context.features,
+            name: params.name.unwrap_or_else(|| format!("{:016x}", transport.identity.id)),
+            thread_mode: params.thread_mode,
+            client_id: params.client_id,
+            context: context.clone(),
+            transport,
+            wakeup,
+            home: OnceLock::new(),
+        });
+        worker.state().core.endpoints.worker = Some((&*worker).into());
+        Ok(worker)
+    }
+
+    fn add_resource_ifaces(context: &Context, transport: &Arc<uct::Worker>) -> Result<Ifaces> {
+        let mut ifaces = Ifaces::new(transport)?;
+        context.resources.iter().try_for_each(|resource| ifaces.iface_open(resource))?;
+        Ok(ifaces)
+    }
+
+    /// Gives staged messages a last push, and ends the worker. Requests that are still under way
+    /// are dropped without a callback. A forked child leaves its parent's worker alone.
+    pub fn destroy(self: Box<Self>) {
+        if self.is_inherited() {
+            return std::mem::forget(self);
+        }
+        self.state().core.serve_backlog();
+    }
+
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.home.get().is_some_and(|home| home.is_inherited())
+    }
+
+    /// The bytes from which peers make endpoints to this worker. It listens from the first call on.
+    pub fn address(&self, network_only: bool) -> Result<Vec<u8>> {
+        self.address_of(|tl| !network_only || tl == registry::TCP.name)
+    }
+
+    pub(crate) fn address_of(&self, wanted: impl Fn(&str) -> bool) -> Result<Vec<u8>> {
+        self.home.get_or_init(Generation::current);
+        let ports = self.with(|state| state.core.ports.clone());
+        address::pack(self.transport.identity, ports.iter().filter(|port| wanted(port.tl().name)))
+    }
+
+    #[inline(always)]
+    pub(crate) fn lock(&self) -> Guard<'_> {
+        self.lock.as_ref().map_or(Guard::NONE, WorkerLock::lock)
+    }
+
+    /// The caller holds the lock, and calls no user code while it has the result.
+    #[inline(always)]
+    pub(crate) fn state(&self) -> RefMut<'_, State> {
+        self.state.borrow_mut()
+    }
+
+    #[inline(always)]
+    pub(crate) fn with<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
+        let _guard = self.lock();
+        work(&mut self.state())
+    }
+
+    /// Runs an operation that needs a request, and reports its end as `call` asks.
+    #[inline(always)]
+    pub(crate) fn operate(&self, call: &Call, start: impl FnOnce(&mut State, Request)) -> Outcome {
+        let _guard = self.lock();
+        let mut state = self.state();
+        let request = state.core.completions.open(call, self);
+        let handle = request.handle();
+        start(&mut state, request);
+        state.wake_for_chores();
+        match Completions::leave_call(handle) {
+            None => Outcome::Pending(handle),
+            Some(status)
+                if call.immediate == Immediate::Hidden && !Self::is_refusal(status, handle) =>
+            {
+                drop(state);
+                self.call_back(handle);
+                Outcome::Pending(handle)
+            }
+            Some(status) => {
+                state.core.completions.retire(handle);
+                Outcome::Done(status, handle.info())
+            }
+        }
+    }
+
+    /// A receive that failed still completes through its request; anything else that fails within
+    /// its call was never begun.
+    fn is_refusal(status: Status, handle: Handle) -> bool {
+        status.is_error() && handle.info() == crate::Info::default()
+    }
+
+    /// A request that the user passes back in as its own.
+    pub fn lend_request(&self) -> Handle {
+        self.with(|state| state.core.completions.lend(self))
+    }
+}
+
+impl Handle {
+    /// Lets go of the request. The operation goes on, and calls back only with `keep_callback`.
+    #[inline(always)]
+    pub fn release(self, keep_callback: bool) {
+        self.worker().with(|state| state.core.completions.release(self, keep_callback));
+    }
+}

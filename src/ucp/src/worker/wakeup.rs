@@ -1,0 +1,144 @@
+//! Sleeping until there is something to do.
+//!
+//! The worker's descriptor is an epoll set of its waker and its TCP sockets. Local peers, the
+//! service thread and [`Worker::signal`] all write to the waker.
+
+use std::{
+    ffi::c_void,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd},
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+};
+
+use rustix::{
+    event::{
+        PollFd, PollFlags,
+        epoll::{self, EventData, EventFlags},
+        poll,
+    },
+    io::Errno,
+};
+use ucs::{Error, Result, Status, os::Waker};
+use uct::{Ep, Ifaces};
+
+use super::{State, Worker};
+
+/// An epoll set of the user's.
+#[derive(Clone, Copy)]
+pub struct EventSet {
+    pub fd: RawFd,
+    pub edge_triggered: bool,
+}
+
+pub(super) struct Wakeup {
+    epoll: OwnedFd,
+    in_user_set: bool,
+    signalled: AtomicBool,
+}
+
+impl Wakeup {
+    /// Closing our set takes it out of the user's.
+    pub(super) fn new(
+        waker: &Waker,
+        ifaces: &Ifaces,
+        user_set: Option<EventSet>,
+        user_data: *mut c_void,
+    ) -> Result<Self> {
+        let create = || {
+            let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+            let add =
+                |fd: BorrowedFd<'_>| epoll::add(&epoll, fd, EventData::new_u64(0), EventFlags::IN);
+            add(waker.as_fd())?;
+            ifaces.tcp.with_epoll(add).transpose()?;
+            Ok::<_, Errno>(epoll)
+        };
+        let epoll =
+            create().map_err(|error| Error::os("creating the worker's event descriptor", error))?;
+        if let Some(EventSet { fd, edge_triggered }) = user_set {
+            let events = libc::EPOLLIN | if edge_triggered { libc::EPOLLET } else { 0 };
+            let mut event = libc::epoll_event { events: events as u32, u64: user_data as u64 };
+            // SAFETY: the kernel checks the user's descriptor, and reads one event.
+            if unsafe {
+                libc::epoll_ctl(fd, libc::EPOLL_CTL_ADD, epoll.as_raw_fd(), &raw mut event)
+            } != 0
+            {
+                let error = std::io::Error::last_os_error();
+                return Err(Status::INVALID_PARAM
+                    .because(format_args!("event_fd {fd} is no usable epoll set: {error}")));
+            }
+        }
+        Ok(Self { epoll, in_user_set: user_set.is_some(), signalled: false.into() })
+    }
+}
+
+impl State {
+    /// A thread that sleeps on the descriptor knows nothing of work that a later call left behind.
+    #[inline(always)]
+    pub(crate) fn wake_for_chores(&mut self) {
+        let core = &mut self.core;
+        if core.armed && (core.has_chores() || !core.completions.upcalls.is_empty()) {
+            core.armed = false;
+            core.transport.wake();
+        }
+    }
+
+    fn arm(&mut self) -> bool {
+        let core = &mut self.core;
+        core.armed = core.serve_backlog() == 0
+            && core.pulls.is_empty()
+            && core.pushes.is_empty()
+            && core.completions.upcalls.is_empty()
+            && !core.transport.has_mail()
+            && self.ifaces.arm()
+            && core.backlog.iter().all(|key| {
+                core.links.get_mut(*key).and_then(|link| link.lane.as_mut()).is_none_or(Ep::arm)
+            });
+        core.armed
+    }
+}
+
+impl Worker {
+    fn wakeup(&self) -> Result<&Wakeup> {
+        self.wakeup.as_ref().ok_or_else(|| {
+            Status::INVALID_PARAM.because("the context was created without UCP_FEATURE_WAKEUP")
+        })
+    }
+
+    /// The descriptor that turns readable, after [`Self::arm`], when there is something to do.
+    pub fn event_fd(&self) -> Result<RawFd> {
+        let wakeup = self.wakeup()?;
+        if wakeup.in_user_set {
+            return Err(Status::UNSUPPORTED
+                .because("the worker reports its events to the event_fd that it was given"));
+        }
+        Ok(wakeup.epoll.as_raw_fd())
+    }
+
+    /// Prepares for sleep. False if there is something to do already, or a signal came.
+    pub fn arm(&self) -> Result<bool> {
+        let wakeup = self.wakeup()?;
+        Ok(self.with(|state| {
+            self.transport.waker.iter().for_each(|waker| waker.clear());
+            !wakeup.signalled.swap(false, SeqCst) && state.arm()
+        }))
+    }
+
+    /// Sleeps until there may be something to do.
+    pub fn wait(&self) -> Result<()> {
+        while self.arm()? {
+            match poll(&mut [PollFd::new(&self.wakeup()?.epoll, PollFlags::IN)], None) {
+                Err(Errno::INTR) => {}
+                result => {
+                    return result.map(drop).map_err(|error| Error::os("waiting for events", error));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends a sleep, or prevents the next. Any thread may call it, in any thread mode.
+    pub fn signal(&self) -> Result<()> {
+        self.wakeup()?.signalled.store(true, SeqCst);
+        self.transport.wake();
+        Ok(())
+    }
+}

@@ -1,0 +1,30 @@
+//! Copying of a few bytes without a call to `memcpy`.
+
+use std::ptr;
+
+/// Copies `source` to `target`. Up to 32 bytes move as two overlapping words.
+///
+/// # Safety
+/// `target` is writable for `source.len()` bytes and does not overlap `source`.
+#[inline(always)]
+pub unsafe fn copy(source: &[u8], target: *mut u8) {
+    #[inline(always)]
+    unsafe fn ends<const N: usize>(source: &[u8], target: *mut u8) {
+        let last = source.len() - N;
+        // SAFETY: the caller checked that the source has at least N bytes.
+        unsafe {
+            ptr::copy_nonoverlapping(source.as_ptr(), target, N);
+            ptr::copy_nonoverlapping(source.as_ptr().add(last), target.add(last), N);
+        }
+    }
+    // SAFETY: every arm keeps within the source's length.
+    unsafe {
+        match source.len() {
+            8..=16 => ends::<8>(source, target),
+            0 => {}
+            4..8 => ends::<4>(source, target),
+            17..=32 => ends::<16>(source, target),
+            length => ptr::copy_nonoverlapping(source.as_ptr(), target, length),
+        }
+    }
+}

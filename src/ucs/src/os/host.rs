@@ -1,0 +1,57 @@
+//! Facts about this machine and process.
+
+use std::{fs, os::unix::fs::MetadataExt, sync::OnceLock};
+
+use rustix::process::{Resource, getrlimit};
+
+use crate::{Error, Result, wire::digest};
+
+/// Names the running kernel; containers on one machine share it. Zero when `/proc` does not tell.
+pub fn machine_id() -> u64 {
+    static ID: OnceLock<u64> = OnceLock::new();
+    *ID.get_or_init(|| fs::read("/proc/sys/kernel/random/boot_id").map_or(0, |id| digest(&id)))
+}
+
+/// Whether a process with this [`machine_id`] may be on this machine.
+pub fn may_be_local(machine: u64) -> bool {
+    machine == machine_id() || machine == 0 || machine_id() == 0
+}
+
+/// Names this thread's network namespace: processes with one value share a loopback device.
+pub fn network_id() -> u64 {
+    machine_id() ^ fs::metadata("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.ino())
+}
+
+pub fn name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// The NUMA node that this thread runs on.
+pub fn numa_node() -> u32 {
+    let (mut cpu, mut node) = (0_u32, 0_u32);
+    // SAFETY: getcpu writes one integer through each of its first two arguments.
+    unsafe { libc::syscall(libc::SYS_getcpu, &raw mut cpu, &raw mut node, 0_usize) };
+    node
+}
+
+pub fn descriptor_limit() -> u64 {
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
+/// Bytes that nobody can guess.
+pub fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes)
+        .map_err(|error| Error::os("reading random bytes", std::io::Error::from(error)))?;
+    Ok(bytes)
+}
+
+pub fn random_u64() -> Result<u64> {
+    random().map(u64::from_le_bytes)
+}
+
+/// Returns freed heap pages to the kernel, which glibc does unasked only at the top of the heap.
+pub fn trim_heap() {
+    // SAFETY: malloc_trim has no preconditions.
+    unsafe { libc::malloc_trim(0) };
+}

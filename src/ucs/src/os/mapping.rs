@@ -1,0 +1,162 @@
+//! Mapped memory, private or shared through sealed memfds.
+
+use std::{
+    ffi::CStr,
+    ops::Range,
+    os::fd::{AsFd, AsRawFd, OwnedFd, RawFd},
+    ptr::{self, NonNull},
+};
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+
+use crate::{Error, Result, Status};
+
+pub fn page_size() -> usize {
+    rustix::param::page_size()
+}
+
+/// A nameless file of zeroes whose size nobody can change, so that no holder can make another
+/// fault. It takes no room in `/dev/shm` and ends with its last holder.
+pub fn sealed_memfd(label: &CStr, length: usize) -> Result<OwnedFd> {
+    let create = || {
+        let file = fs::memfd_create(label, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        fs::ftruncate(&file, length as u64)?;
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok::<_, rustix::io::Errno>(file)
+    };
+    create().map_err(|error| Error::os("creating shared memory", error))
+}
+
+/// Where a mapping goes.
+#[derive(Clone, Copy)]
+pub struct Placement {
+    address: usize,
+    flags: i32,
+}
+
+impl Placement {
+    pub const ANYWHERE: Self = Self::near(0);
+
+    /// At `address` if that is free.
+    pub const fn near(address: usize) -> Self {
+        Self { address, flags: 0 }
+    }
+
+    /// At `address`, in place of whatever is there.
+    ///
+    /// # Safety
+    /// Nothing may still use what is mapped in the range.
+    pub const unsafe fn replacing(address: usize) -> Self {
+        Self { address, flags: libc::MAP_FIXED }
+    }
+}
+
+/// Readable and writable pages, unmapped on drop. Calls go through libc, where the memory hooks
+/// of an MPI library see them.
+pub struct Mapping {
+    base: NonNull<u8>,
+    length: usize,
+}
+
+// SAFETY: a mapping hands out only raw pointers, and may be unmapped by any thread.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    pub fn private(length: usize, placement: Placement) -> Result<Self> {
+        Self::new(length, placement, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0)
+    }
+
+    /// Maps a range of a file from [`sealed_memfd`]. The file may come from a peer: one that is
+    /// too short or could shrink is refused.
+    pub fn shared(file: impl AsFd, range: Range<usize>, placement: Placement) -> Result<Self> {
+        let sealed =
+            fs::fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+        if !sealed || !fs::fstat(&file).is_ok_and(|stat| stat.st_size as u64 >= range.end as u64) {
+            return Err(Status::SHMEM_SEGMENT.because("shared memory is unsealed or too short"));
+        }
+        Self::new(range.len(), placement, libc::MAP_SHARED, file.as_fd().as_raw_fd(), range.start)
+    }
+
+    fn new(length: usize, at: Placement, flags: i32, fd: RawFd, offset: usize) -> Result<Self> {
+        let (address, rights) =
+            (ptr::without_provenance_mut(at.address), libc::PROT_READ | libc::PROT_WRITE);
+        // SAFETY: only `Placement::replacing` displaces anything, and its caller vouched for that.
+        let base =
+            unsafe { libc::mmap(address, length, rights, flags | at.flags, fd, offset as _) };
+        match NonNull::new(base.cast()) {
+            Some(mapped) if base != libc::MAP_FAILED => Ok(Self { base: mapped, length }),
+            _ => Err(Error::os(
+                format_args!("mapping {length} bytes"),
+                std::io::Error::last_os_error(),
+            )),
+        }
+    }
+
+    #[inline]
+    pub fn base(&self) -> NonNull<u8> {
+        self.base
+    }
+
+    /// The whole pages inside `range`.
+    fn pages(&self, range: Range<usize>) -> (*mut libc::c_void, usize) {
+        let start = range.start.next_multiple_of(page_size());
+        let end = range.end.min(self.length) / page_size() * page_size();
+        (self.base.as_ptr().wrapping_add(start).cast(), end.saturating_sub(start))
+    }
+
+    /// Asks for the pages of `range` to lie on a NUMA node, whichever process touches them first.
+    /// It is a wish: containers commonly deny the call.
+    pub fn prefer_node(&self, range: Range<usize>, node: u32) {
+        let mut mask = [0_u64; 16];
+        let Some(word) = mask.get_mut(node as usize / 64) else { return };
+        *word = 1 << (node % 64);
+        let (start, length) = self.pages(range);
+        let bits = mask.len() * 64 + 1;
+        // SAFETY: the range is ours, and the kernel reads one bit fewer than it is told.
+        unsafe {
+            libc::syscall(
+                libc::SYS_mbind,
+                start,
+                length,
+                libc::MPOL_PREFERRED,
+                mask.as_ptr(),
+                bits,
+                0,
+            )
+        };
+    }
+
+    /// Frees the whole pages of a shared `range`, which read as zeroes afterwards.
+    pub fn discard(&self, range: Range<usize>) {
+        let (start, length) = self.pages(range);
+        // SAFETY: the range is ours, and holders of its pointers already allow for outside writes.
+        unsafe { libc::madvise(start, length, libc::MADV_REMOVE) };
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range was mapped by `new`, and pointers into it do not outlive `self`.
+        unsafe { libc::munmap(self.base.as_ptr().cast(), self.length) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_could_fault_is_refused() {
+        let map =
+            |file: &OwnedFd, length| Mapping::shared(file, 0..length, Placement::ANYWHERE).is_ok();
+        let sealed = sealed_memfd(c"test", 4096).unwrap();
+        let unsealed = fs::memfd_create(c"test", MemfdFlags::CLOEXEC).unwrap();
+        fs::ftruncate(&unsealed, 4096).unwrap();
+        assert_eq!(
+            [map(&sealed, 4096), map(&sealed, 4097), map(&unsealed, 4096)],
+            [true, false, false]
+        );
+    }
+}

@@ -1,0 +1,13 @@
+//! Safe types over the kernel's interfaces.
+
+pub mod fork;
+pub mod host;
+mod mapping;
+pub mod netif;
+pub mod service;
+mod socket;
+mod waker;
+
+pub use mapping::{Mapping, Placement, page_size, sealed_memfd};
+pub use socket::Socket;
+pub use waker::Waker;

@@ -1,0 +1,29 @@
+//! The atomics of the lock-free protocols: loom's under `--cfg loom`, so that it can explore them.
+
+#[cfg(loom)]
+pub use loom::{
+    hint::spin_loop,
+    sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering, fence},
+    thread::yield_now,
+};
+#[cfg(not(loom))]
+pub use std::{
+    hint::spin_loop,
+    sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering, fence},
+    thread::yield_now,
+};
+
+/// Waits for another thread or process: spins at first, then gives the core away.
+#[derive(Default)]
+pub struct Backoff(u32);
+
+impl Backoff {
+    pub fn pause(&mut self) {
+        self.0 = self.0.saturating_add(1);
+        match self.0 {
+            ..128 => spin_loop(),
+            128..1024 => yield_now(),
+            _ => std::thread::sleep(std::time::Duration::from_micros(50)),
+        }
+    }
+}

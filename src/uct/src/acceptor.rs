@@ -1,0 +1,87 @@
+//! The accept loop of every listening socket. Strangers cost it a bounded amount.
+
+use std::{
+    collections::VecDeque,
+    sync::Mutex,
+    time::{Duration, Instant},
+};
+
+use rustix::{io::Errno, net::SendFlags};
+use ucs::{
+    Error, Result, Status,
+    os::{
+        Socket, Waker,
+        service::{self, Task},
+    },
+};
+
+use crate::handshake;
+
+/// The most handshakes under way at one listener.
+const CROWD: usize = 64;
+/// In a crowd, a handshake that has taken this long makes way for a new one.
+const GRACE: Duration = Duration::from_millis(100);
+/// No handshake takes longer.
+const DEADLINE: Duration = Duration::from_secs(10);
+/// How long dialers are kept waiting for a descriptor to come free.
+const SHORTAGE: Duration = Duration::from_millis(500);
+
+/// A descriptor held back, so that dialers can be told when there is none left for them.
+static SPARE: Mutex<Option<Waker>> = Mutex::new(None);
+
+/// Runs `greet` on each connection to `listener` until the task is dropped.
+pub(crate) fn serve<F>(
+    listener: Socket,
+    greet: impl Fn(Socket) -> F + Send + 'static,
+) -> Result<Task>
+where
+    F: Future<Output = Option<()>> + Send + 'static,
+{
+    service::spawn(async move {
+        let mut greetings = VecDeque::<(Instant, Task)>::new();
+        let mut short_of_descriptors = false;
+        loop {
+            if let Ok(mut spare) = SPARE.try_lock()
+                && spare.is_none()
+            {
+                *spare = Waker::new().ok();
+            }
+            match listener.accept().await {
+                Ok(socket) => {
+                    short_of_descriptors = false;
+                    let greeting = service::timeout(DEADLINE, greet(socket));
+                    let task = service::spawn(async move { _ = greeting.await });
+                    greetings.extend(task.map(|task| (Instant::now(), task)));
+                }
+                Err(Errno::CONNABORTED) => {}
+                Err(error) => {
+                    // The kernel reports a full table before it looks for a connection.
+                    service::readable(&listener).await;
+                    ucs::warn_once!("{}", Error::os("accepting a connection", error));
+                    if !std::mem::replace(&mut short_of_descriptors, true) || !turn_away(&listener)
+                    {
+                        service::sleep(SHORTAGE).await;
+                    }
+                }
+            }
+            loop {
+                greetings.retain(|(_, task)| !task.is_finished());
+                match greetings.front() {
+                    Some((since, _)) if greetings.len() >= CROWD && since.elapsed() >= GRACE => {
+                        greetings.pop_front();
+                    }
+                    Some(_) if greetings.len() >= CROWD => service::sleep(GRACE / 32).await,
+                    _ => break,
+                }
+            }
+        }
+    })
+}
+
+/// Spends the spare descriptor on telling one dialer that there are no others.
+fn turn_away(listener: &Socket) -> bool {
+    drop(SPARE.try_lock().map(|mut spare| spare.take()));
+    let Ok(socket) = listener.try_accept() else { return false };
+    _ = rustix::net::send(&socket, &handshake::refusal(Status::EXCEEDS_LIMIT), SendFlags::NOSIGNAL);
+    true
+}

@@ -1,0 +1,230 @@
+//! How two ends of a new socket prove that both know the acceptor's secret.
+//!
+//! ```text
+//! dialer                                        acceptor
+//!   hello: whom it wants, who it is, why, a nonce  →
+//!   ←  challenge: a nonce, the acceptor's proof
+//!   the dialer's proof, the transport's own part   →
+//!   ←  verdict, the transport's own part
+//! ```
+//!
+//! A proof is a keyed hash of the hello and the challenge's nonce. The secret never travels, so
+//! trying an address that turns out to be somebody else's gives nothing away, and a recorded
+//! handshake cannot be replayed.
+
+use std::{
+    hash::Hasher,
+    os::fd::{BorrowedFd, OwnedFd},
+};
+
+use rustix::io::Errno;
+use siphasher::sip::SipHasher24;
+use ucs::{
+    Error, Result, Status,
+    os::{Socket, host},
+    wire::{Reader, VERSION},
+};
+
+const MAGIC: [u8; 4] = *b"rucH";
+const HELLO: usize = 38;
+const CHALLENGE: usize = 22;
+
+/// A listener's public name, and the secret that only holders of its address know.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Identity {
+    pub id: u64,
+    pub secret: [u8; 16],
+}
+
+impl Identity {
+    pub fn new() -> Result<Self> {
+        Ok(Self { id: host::random_u64()?, secret: host::random()? })
+    }
+
+    pub fn write(&self, bytes: &mut Vec<u8>) {
+        bytes.extend(self.id.to_le_bytes());
+        bytes.extend(self.secret);
+    }
+
+    pub fn read(reader: &mut Reader<'_>) -> Option<Self> {
+        Some(Self { id: reader.u64()?, secret: reader.array()? })
+    }
+
+    fn proof(&self, role: u8, hello: &[u8], nonce: [u8; 8]) -> [u8; 8] {
+        let mut hasher = SipHasher24::new_with_key(&self.secret);
+        hasher.write(&[&[role], hello, &nonce].concat());
+        hasher.finish().to_le_bytes()
+    }
+}
+
+/// What a connection is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// All endpoints that the two workers make from each other's addresses.
+    Shared,
+    /// The one pair of endpoints that met at a listener under this token.
+    Private(u64),
+    /// Extra bandwidth for the connection with this session number.
+    Rail { session: u64, number: u8 },
+    /// Getting the memory behind this key from a depot.
+    Fetch(u64),
+}
+
+/// The dialer's first words.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Hello {
+    target: u64,
+    pub peer: u64,
+    pub purpose: Purpose,
+    /// The dialer's nonce, which afterwards names the connection at both ends.
+    pub session: u64,
+}
+
+impl Hello {
+    fn encode(&self) -> Vec<u8> {
+        let (kind, token) = match self.purpose {
+            Purpose::Shared => (0, 0),
+            Purpose::Private(token) => (1, token),
+            Purpose::Fetch(key) => (2, key),
+            Purpose::Rail { session, number } => (0x80 | number, session),
+        };
+        let words = [self.target, self.peer, token, self.session].map(u64::to_le_bytes);
+        [&MAGIC[..], &[VERSION, kind], words.as_flattened()].concat()
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
+        let mut reader = Reader(bytes.strip_prefix(&MAGIC)?.strip_prefix(&[VERSION])?);
+        let (kind, target, peer, token) =
+            (reader.u8()?, reader.u64()?, reader.u64()?, reader.u64()?);
+        let purpose = match kind {
+            0 => Purpose::Shared,
+            1 => Purpose::Private(token),
+            2 => Purpose::Fetch(token),
+            0x80.. => Purpose::Rail { session: token, number: kind & 0x7f },
+            _ => return None,
+        };
+        Some(Self { target, peer, purpose, session: reader.u64()? })
+    }
+}
+
+fn broken(error: Errno) -> Error {
+    Error::os("handshake", error)
+}
+
+fn challenge(status: Status, nonce: [u8; 8], proof: [u8; 8]) -> Vec<u8> {
+    [&MAGIC[..], &[VERSION, status.0 as u8], &nonce, &proof].concat()
+}
+
+/// What an acceptor says, in place of a challenge, to turn a dialer away.
+pub(crate) fn refusal(status: Status) -> Vec<u8> {
+    challenge(status, [0; 8], [0; 8])
+}
+
+pub(crate) fn accepted(status: u8) -> Result<()> {
+    match Status(status as i8) {
+        Status::OK => Ok(()),
+        Status::EXCEEDS_LIMIT => Err(Status::EXCEEDS_LIMIT.because(
+            "the peer has run out of file descriptors; raise its RLIMIT_NOFILE (ulimit -n)",
+        )),
+        Status::NO_ELEM => Err(Status::UNREACHABLE.because("another worker answered")),
+        status => Err(Status::UNREACHABLE.because(format_args!("the peer refused: {status}"))),
+    }
+}
+
+/// A dialer that has found the right acceptor, and has not committed to this socket yet.
+pub(crate) struct Verified {
+    pub socket: Socket,
+    pub session: u64,
+    proof: [u8; 8],
+}
+
+/// Says hello on a connected socket and checks who answers.
+pub(crate) async fn verify(
+    socket: Socket,
+    target: Identity,
+    me: u64,
+    purpose: Purpose,
+) -> Result<Verified> {
+    let session = host::random_u64()?;
+    let hello = Hello { target: target.id, peer: me, purpose, session }.encode();
+    // An acceptor that refuses may have closed already; its reason is still there to read.
+    _ = socket.write_all(&hello, &[]).await;
+    let mut answer = [0; CHALLENGE];
+    socket.read_exact(&mut answer).await.map_err(broken)?;
+    let mut reader = Reader(&answer);
+    let (Some(MAGIC), Some(VERSION), Some(status), Some(nonce), Some(proof)) =
+        (reader.array(), reader.u8(), reader.u8(), reader.array(), reader.array())
+    else {
+        return Err(Status::UNREACHABLE.because("what answered is not this version of rucx"));
+    };
+    accepted(status)?;
+    if proof != target.proof(b'A', &hello, nonce) {
+        return Err(Status::UNREACHABLE.because("what answered does not know the address's secret"));
+    }
+    Ok(Verified { socket, session, proof: target.proof(b'D', &hello, nonce) })
+}
+
+impl Verified {
+    /// Gives our proof and the transport's part, and returns the acceptor's.
+    pub(crate) async fn commit<const N: usize>(
+        &self,
+        part: &[u8],
+        files: &[BorrowedFd<'_>],
+    ) -> Result<([u8; N], Vec<OwnedFd>)> {
+        self.socket.write_all(&self.proof, &[]).await.map_err(broken)?;
+        _ = self.socket.write_all(part, files).await;
+        let (mut status, mut answer) = ([0], [0; N]);
+        let files = self.socket.read_exact(&mut status).await.map_err(broken)?;
+        accepted(status[0])?;
+        self.socket.read_exact(&mut answer).await.map_err(broken)?;
+        Ok((answer, files))
+    }
+}
+
+/// The acceptor's side, up to the dialer's proof. `None` for anybody who fails it.
+pub(crate) async fn answer(socket: &Socket, me: Identity) -> Option<Hello> {
+    let (mut bytes, mut proof) = ([0; HELLO], [0; 8]);
+    socket.read_exact(&mut bytes[..1]).await.ok().filter(|_| bytes[0] == MAGIC[0])?;
+    socket.read_exact(&mut bytes[1..]).await.ok()?;
+    let hello = Hello::decode(&bytes)?;
+    if hello.target != me.id {
+        _ = socket.write_all(&refusal(Status::NO_ELEM), &[]).await;
+        return None;
+    }
+    let nonce = host::random().ok()?;
+    socket
+        .write_all(&challenge(Status::OK, nonce, me.proof(b'A', &bytes, nonce)), &[])
+        .await
+        .ok()?;
+    socket.read_exact(&mut proof).await.ok()?;
+    (proof == me.proof(b'D', &bytes, nonce)).then_some(hello)
+}
+
+/// Ends the handshake with the transport's part, or with the reason why there is none.
+pub(crate) async fn conclude(
+    socket: &Socket,
+    part: Result<(&[u8], &[BorrowedFd<'_>])>,
+) -> Option<()> {
+    match part {
+        Ok((part, files)) => socket.write_all(&[&[0], part].concat(), files).await.ok(),
+        Err(error) => {
+            ucs::warn_once!("turned a peer away: {error}");
+            _ = socket.write_all(&[error.status().0 as u8], &[]).await;
+            None
+        }
+    }
+}
+
+/// Repeats `attempt` when the acceptor hangs up in the middle of a handshake, as a crowded one
+/// does on its slowest dialers.
+pub(crate) async fn persist<T, F: Future<Output = Result<T>>>(
+    mut attempt: impl FnMut() -> F,
+) -> Result<T> {
+    for _ in 0..8 {
+        match attempt().await {
+            Err(error) if error.status() == Status::CONNECTION_RESET => {}
+            result => return result,
+        }
+    }
+    attempt().await
+}

@@ -1,0 +1,106 @@
+//! The closed sets of interfaces and endpoints, which keep dynamic dispatch off the hot path.
+
+use std::sync::Arc;
+
+use ucs::{Result, Status};
+
+use crate::{
+    Ep, Gather, Iface, Port, Sent, Worker,
+    registry::{Resource, find_tl},
+    sm::{self, SmEp, SmIface},
+    tcp::{self, TcpEp, TcpIface},
+};
+
+/// A new connection on its way from the service thread to its worker.
+pub enum Connection {
+    Sm(sm::Connection),
+    Tcp(tcp::Connection),
+}
+
+/// All interfaces of one worker.
+pub struct Ifaces {
+    /// The open transports that can connect, fastest first.
+    pub ports: Vec<Arc<dyn Port>>,
+    /// Polls the rings of `self` and `posix` alike.
+    pub sm: SmIface,
+    /// Exists even without the `tcp` transport, for the connections of listeners.
+    pub tcp: TcpIface,
+    pub(crate) worker: Arc<Worker>,
+}
+
+impl Ifaces {
+    pub fn new(worker: &Arc<Worker>) -> Result<Self> {
+        Ok(Self {
+            ports: Vec::new(),
+            sm: SmIface::new(worker)?,
+            tcp: TcpIface::new(worker)?,
+            worker: worker.clone(),
+        })
+    }
+
+    pub fn iface_open(&mut self, resource: &Resource) -> Result<()> {
+        let tl = find_tl(resource.tl).ok_or_else(|| {
+            Status::NO_DEVICE.because(format_args!("no transport '{}'", resource.tl))
+        })?;
+        (tl.open)(self, &resource.devices)
+    }
+
+    /// Starts polling a connection, whose events will carry `cookie`.
+    pub fn attach(&mut self, connection: Connection, cookie: u64) -> Result<Lane> {
+        match connection {
+            Connection::Sm(connection) => self.sm.attach(connection, cookie).map(Lane::Sm),
+            Connection::Tcp(connection) => self.tcp.attach(connection, cookie).map(Lane::Tcp),
+        }
+    }
+
+    pub fn reap(&mut self) {
+        self.sm.reap();
+        self.tcp.reap();
+    }
+
+    pub fn arm(&mut self) -> bool {
+        self.sm.arm() && self.tcp.arm()
+    }
+}
+
+/// The sending side of a connection of any transport.
+pub enum Lane {
+    Sm(SmEp),
+    Tcp(TcpEp),
+}
+
+macro_rules! on_lane {
+    ($lane:expr, $ep:ident => $call:expr) => {
+        match $lane {
+            Lane::Sm($ep) => $call,
+            Lane::Tcp($ep) => $call,
+        }
+    };
+}
+
+impl Ep for Lane {
+    #[inline(always)]
+    fn send_short(&mut self, id: u8, parts: [&[u8]; 3]) -> bool {
+        on_lane!(self, ep => ep.send_short(id, parts))
+    }
+
+    fn send(&mut self, id: u8, header: &[u8], payload: &mut impl Gather) -> Sent {
+        on_lane!(self, ep => ep.send(id, header, payload))
+    }
+
+    fn is_mid_message(&self) -> bool {
+        on_lane!(self, ep => ep.is_mid_message())
+    }
+
+    fn flush(&mut self) -> bool {
+        on_lane!(self, ep => ep.flush())
+    }
+
+    fn arm(&mut self) -> bool {
+        on_lane!(self, ep => ep.arm())
+    }
+
+    fn watch(&mut self) -> Result<()> {
+        on_lane!(self, ep => ep.watch())
+    }
+}

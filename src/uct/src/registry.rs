@@ -1,0 +1,210 @@
+//! The transports that exist, and which of them the settings select.
+
+use std::fmt::Write;
+
+use ucs::{
+    Result, Status,
+    config::{AllowList, Settings, suggest},
+    os::netif::{self, Interface},
+};
+
+use crate::{Ifaces, sm, tcp};
+
+/// One transport.
+pub struct Tl {
+    pub name: &'static str,
+    /// Its number in addresses.
+    pub id: u8,
+    /// Other names by which `UCX_TLS` selects it.
+    aliases: &'static [&'static str],
+    /// The setting that selects its devices.
+    devices: (&'static str, fn(&Settings) -> &AllowList),
+    query_devices: fn() -> Result<Vec<Device>>,
+    pub(crate) open: fn(&mut Ifaces, &[Device]) -> Result<()>,
+}
+
+/// Something that a transport can run on.
+#[derive(Clone, Debug)]
+pub enum Device {
+    Memory,
+    /// One address of a network interface.
+    Net(Interface),
+}
+
+impl Device {
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Memory => "memory",
+            Self::Net(interface) => &interface.name,
+        }
+    }
+}
+
+fn memory() -> Result<Vec<Device>> {
+    Ok(vec![Device::Memory])
+}
+
+pub static SELF: Tl = Tl {
+    name: "self",
+    id: 0,
+    aliases: &[],
+    devices: ("UCX_SELF_DEVICES", |settings| &settings.self_devices),
+    query_devices: memory,
+    open: sm::loopback::open,
+};
+
+pub static POSIX: Tl = Tl {
+    name: "posix",
+    id: 1,
+    aliases: &["sm", "shm", "mm"],
+    devices: ("UCX_SHM_DEVICES", |settings| &settings.shm_devices),
+    query_devices: memory,
+    open: sm::posix::open,
+};
+
+pub static CMA: Tl = Tl {
+    name: "cma",
+    id: 2,
+    aliases: &["sm", "shm"],
+    devices: POSIX.devices,
+    query_devices: memory,
+    open: sm::cma::open,
+};
+
+pub static TCP: Tl = Tl {
+    name: "tcp",
+    id: 3,
+    aliases: &[],
+    devices: ("UCX_NET_DEVICES", |settings| &settings.net_devices),
+    query_devices: || Ok(netif::list()?.into_iter().map(Device::Net).collect()),
+    open: tcp::open,
+};
+
+/// Fastest first, which is the order in which a peer is tried.
+pub static TRANSPORTS: [&Tl; 4] = [&SELF, &POSIX, &CMA, &TCP];
+
+pub fn find_tl(name: &str) -> Option<&'static Tl> {
+    TRANSPORTS.into_iter().find(|tl| tl.name == name)
+}
+
+impl Tl {
+    /// A leading `\` rules aliases out. A suffix such as `:aux` restricts a transport to uses
+    /// that no transport here has.
+    fn answers_to(&self, word: &str) -> bool {
+        match word.strip_prefix('\\') {
+            Some(exact) => exact == self.name,
+            None => word == self.name || self.aliases.contains(&word),
+        }
+    }
+}
+
+/// A selected transport and its selected devices, of which there is at least one.
+pub struct Resource {
+    pub tl: &'static str,
+    pub devices: Vec<Device>,
+}
+
+impl Resource {
+    /// Each device's name, once.
+    pub fn device_names(&self) -> Vec<&str> {
+        let mut seen = std::collections::HashSet::new();
+        self.devices.iter().map(Device::name).filter(|name| seen.insert(*name)).collect()
+    }
+}
+
+fn allows(list: &AllowList, is_meant: impl Fn(&str) -> bool) -> bool {
+    match list {
+        AllowList::All => true,
+        AllowList::Only(words) => words.iter().any(|word| is_meant(word)),
+        AllowList::Except(words) => !words.iter().any(|word| is_meant(word)),
+    }
+}
+
+/// Warns of the names in `list` that are not among `present`, with the nearest that is.
+fn warn_of_absent(kind: &str, setting: &str, list: &AllowList, present: &[&str]) {
+    let AllowList::Only(words) = list else { return };
+    let mut absent = String::new();
+    for word in words
+        .iter()
+        .map(|word| word.trim_start_matches('\\'))
+        .filter(|word| !present.contains(word))
+    {
+        _ = write!(absent, "{}'{word}'", if absent.is_empty() { "" } else { ", " });
+        if let Some(near) = suggest(word, present.iter().copied()) {
+            _ = write!(absent, " (did you mean '{near}'?)");
+        }
+    }
+    if !absent.is_empty() {
+        let mut present = present.to_vec();
+        present.sort_unstable();
+        present.dedup();
+        present.truncate(16);
+        ucs::warn!(
+            "{setting}: {kind} {absent} not available here; there are: {}",
+            present.join(", ")
+        );
+    }
+}
+
+/// Applies `UCX_TLS` and the device settings. Absent names only warn, unless nothing is left.
+pub fn select(settings: &Settings) -> Result<Vec<Resource>> {
+    let names: Vec<_> =
+        TRANSPORTS.iter().flat_map(|tl| tl.aliases.iter().chain([&tl.name])).copied().collect();
+    warn_of_absent("transport", "UCX_TLS", &settings.tls, &names);
+    let mut resources = Vec::new();
+    for tl in TRANSPORTS.into_iter().filter(|tl| allows(&settings.tls, |word| tl.answers_to(word)))
+    {
+        let mut devices = (tl.query_devices)().unwrap_or_else(|error| {
+            ucs::warn!("{} is not available: {error}", tl.name);
+            Vec::new()
+        });
+        let (setting, list) = (tl.devices.0, tl.devices.1(settings));
+        warn_of_absent(
+            "device",
+            setting,
+            list,
+            &devices.iter().map(Device::name).collect::<Vec<_>>(),
+        );
+        devices.retain(|device| allows(list, |word| word == device.name()));
+        if !devices.is_empty() {
+            resources.push(Resource { tl: tl.name, devices });
+        }
+    }
+    if resources.iter().all(|resource| resource.tl == CMA.name) {
+        return Err(Status::NO_DEVICE.because(format_args!(
+            "no usable transport is left by UCX_TLS={} and UCX_NET_DEVICES={}; \
+             messages need one of self, posix (sm) and tcp",
+            settings.tls, settings.net_devices
+        )));
+    }
+    Ok(resources)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn selected(tls: &str) -> Result<String> {
+        let mut config = ucs::config::Config::default();
+        config.modify("TLS", tls)?;
+        let resources = select(config.settings())?;
+        Ok(resources.iter().map(|r| r.tl).filter(|tl| *tl != "tcp").collect::<Vec<_>>().join(","))
+    }
+
+    #[test]
+    fn aliases_exclusions_and_absent_names() {
+        for (tls, expected) in [
+            ("all", "self,posix,cma"),
+            ("sm", "posix,cma"),
+            ("mm, SELF", "self,posix"),
+            ("^sm", "self"),
+            ("^\\sm", "self,posix,cma"),
+            ("rc,cuda_copy,\\posix", "posix"),
+        ] {
+            assert_eq!(selected(tls).unwrap(), expected, "UCX_TLS={tls}");
+        }
+        for tls in ["rc", "cma", "\\sm"] {
+            assert_eq!(selected(tls).unwrap_err().status(), Status::NO_DEVICE, "UCX_TLS={tls}");
+        }
+    }
+}

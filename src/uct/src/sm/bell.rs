@@ -1,0 +1,130 @@
+//! How a worker learns of records in rings that it does not poll, asleep or awake.
+//!
+//! Each worker has one page that all its local peers map. A producer whose ring is parked sets
+//! its bit there. If the worker may sleep, the producer fences before it looks, as the worker does
+//! after it parks a ring or lies down, so one of the two sees the other. For a worker that never
+//! sleeps that fence would be the dearest part of a send, and is left out: such a worker polls a
+//! ring long after parking it, and glances at every parked ring in turn.
+
+use std::{os::fd::OwnedFd, sync::Arc};
+
+use ucs::{
+    Result,
+    os::{Mapping, Placement, Waker, sealed_memfd},
+    sync::{AtomicU32, AtomicU64, Ordering::*, fence},
+};
+
+use super::ring::{Control, Padded};
+
+#[derive(Default)]
+#[repr(C)]
+pub struct Words {
+    /// Bit `n` stands for all the rings that were given number `n`.
+    rung: Padded<AtomicU64>,
+    sleeping: Padded<AtomicU32>,
+}
+
+impl Words {
+    /// The producer's step after a push to a worker that never sleeps.
+    #[inline(always)]
+    pub fn notify(&self, ring: &Control, bit: u64) {
+        if ring.flags.0.parked.load(Relaxed) != 0 {
+            self.rung.0.fetch_or(bit, Release);
+        }
+    }
+
+    /// The same towards a worker that may sleep. True if it must be woken.
+    pub fn notify_sleeper(&self, ring: &Control, bit: u64) -> bool {
+        fence(SeqCst);
+        if ring.flags.0.parked.load(Relaxed) != 0 {
+            return self.ring(bit);
+        }
+        self.rouse()
+    }
+
+    /// Sets `bit`. True if the worker must be woken.
+    pub fn ring(&self, bit: u64) -> bool {
+        self.rung.0.fetch_or(bit, Release);
+        fence(SeqCst);
+        self.rouse()
+    }
+
+    /// The consumer's step after it made room for a producer that may sleep. True if that one
+    /// must be woken.
+    pub fn feed(&self, ring: &Control) -> bool {
+        fence(SeqCst);
+        let starved = &ring.flags.0.starved;
+        starved.load(Relaxed) != 0 && starved.swap(0, Acquire) != 0 && self.rouse()
+    }
+
+    fn rouse(&self) -> bool {
+        self.sleeping.0.load(Relaxed) != 0 && self.sleeping.0.swap(0, Relaxed) != 0
+    }
+
+    /// The owner's step before it looks at its rings one last time and sleeps.
+    pub fn lie_down(&self) {
+        self.sleeping.0.store(1, Relaxed);
+        fence(SeqCst);
+    }
+
+    #[inline(always)]
+    pub fn is_rung(&self) -> bool {
+        self.rung.0.load(Relaxed) != 0
+    }
+
+    pub fn take(&self) -> u64 {
+        self.rung.0.swap(0, Acquire)
+    }
+}
+
+impl Control {
+    /// The consumer's step before it looks at the ring one last time and stops polling it.
+    pub fn park(&self) {
+        self.flags.0.parked.store(1, Relaxed);
+        fence(SeqCst);
+    }
+
+    pub fn unpark(&self) {
+        self.flags.0.parked.store(0, Relaxed);
+    }
+
+    /// The producer's step, after lying down, before it looks for room one last time.
+    pub fn starve(&self) {
+        self.flags.0.starved.store(1, Release);
+        fence(SeqCst);
+    }
+}
+
+/// A worker's page and waker, as it or a peer holds them.
+pub struct Bell {
+    page: Mapping,
+    pub waker: Option<Arc<Waker>>,
+}
+
+impl Bell {
+    /// A new bell, and the file through which peers map it.
+    pub fn new(waker: Option<Arc<Waker>>) -> Result<(Self, OwnedFd)> {
+        let file = sealed_memfd(c"rucx-bell", size_of::<Words>())?;
+        Ok((Self::open(&file, waker)?, file))
+    }
+
+    pub fn open(file: &OwnedFd, waker: Option<Arc<Waker>>) -> Result<Self> {
+        Ok(Self { page: Mapping::shared(file, 0..size_of::<Words>(), Placement::ANYWHERE)?, waker })
+    }
+
+    #[inline(always)]
+    pub fn words(&self) -> &Words {
+        // SAFETY: the page holds a `Words`, which is all atomics and valid with any contents.
+        unsafe { self.page.base().cast().as_ref() }
+    }
+
+    pub fn wake_if(&self, needed: bool) {
+        if needed && let Some(waker) = &self.waker {
+            waker.wake();
+        }
+    }
+
+    pub fn ring(&self, bit: u64) {
+        self.wake_if(self.words().ring(bit));
+    }
+}

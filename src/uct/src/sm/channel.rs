@@ -1,0 +1,221 @@
+//! One worker's end of a segment: messages cut into records, and the life of the peer.
+
+use std::{
+    cell::{Cell, RefCell},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::*},
+    },
+};
+
+use ucs::{
+    Result, Status,
+    os::{
+        Socket,
+        service::{self, Task},
+    },
+    wire::Reader,
+};
+
+use super::{
+    bell::Bell,
+    cma::Remote,
+    ring::{Consumer, Label, Producer},
+    segment::{RingMemory, Segment},
+};
+use crate::{Event, MAX_MESSAGE};
+
+/// A record that is a whole message.
+pub const WHOLE: u8 = 0;
+/// The first record of a longer message. It opens with the number of bytes in the later ones.
+pub const FIRST: u8 = 1;
+pub const LATER: u8 = 2;
+
+/// A busy consumer hands cells back in batches of this many, a sixth of a narrow ring.
+const RELEASE_BATCH: u32 = 32;
+
+/// A segment that two workers have agreed on.
+pub struct Connection {
+    pub(super) segment: Segment,
+    /// The sides on which this end sends and receives.
+    pub(super) sides: (usize, usize),
+    /// This connection's bit in our own bell.
+    pub(super) bit: u64,
+    pub(super) peer_bell: Arc<Bell>,
+    pub(super) peer_bit: u64,
+    /// The peer closes this when it leaves, as the kernel does when it dies. `self` has none.
+    pub(super) socket: Option<Socket>,
+    pub(super) remote: Remote,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Life {
+    Open,
+    /// The peer has gone; the ring may still hold its last messages.
+    Draining,
+    /// The loss has been reported, or nobody is left to report it to.
+    Over,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Attention {
+    Polled,
+    /// Still polled, but the producer has been asked to ring the bell.
+    Parking,
+    Parked,
+}
+
+pub struct Channel {
+    pub producer: Producer<RingMemory>,
+    pub consumer: Consumer<RingMemory>,
+    pub cookie: u64,
+    /// The bytes still to come of the message being received.
+    expected: Cell<usize>,
+    pub life: Cell<Life>,
+    pub attention: Cell<Attention>,
+    /// Where the consumer stood when the interface last looked for quiet rings.
+    pub seen_at: Cell<u64>,
+    peer_sleeps: bool,
+    peer_bit: u64,
+    peer_bell: Arc<Bell>,
+    pub bit: u64,
+    pub bell: Arc<Bell>,
+    pub sides: (usize, usize),
+    pub remote: Remote,
+    pub free_slots: RefCell<Vec<u32>>,
+    pub slots_used: Cell<u32>,
+    gone: Arc<AtomicBool>,
+    watchers: RefCell<Vec<Task>>,
+    pub segment: Segment,
+}
+
+impl Channel {
+    pub fn new(connection: Connection, bell: Arc<Bell>, cookie: u64) -> Result<Self> {
+        let Connection { segment, sides, bit, peer_bell, peer_bit, socket, remote } = connection;
+        // SAFETY: the rings stay in one struct with their segment.
+        let (outgoing, incoming) = unsafe { (segment.ring(sides.0), segment.ring(sides.1)) };
+        let channel = Self {
+            producer: Producer::new(outgoing),
+            consumer: Consumer::new(incoming),
+            cookie,
+            expected: 0.into(),
+            life: Life::Open.into(),
+            attention: Attention::Polled.into(),
+            seen_at: 0.into(),
+            peer_sleeps: peer_bell.waker.is_some(),
+            peer_bit,
+            peer_bell,
+            bit,
+            bell,
+            sides,
+            remote,
+            free_slots: RefCell::default(),
+            slots_used: 0.into(),
+            gone: Arc::default(),
+            watchers: RefCell::default(),
+            segment,
+        };
+        if let Some(socket) = socket {
+            channel.watch(socket)?;
+        }
+        Ok(channel)
+    }
+
+    /// Takes the peer for gone once `sign` is readable.
+    pub fn watch(&self, sign: impl std::os::fd::AsFd + Send + Sync + 'static) -> Result<()> {
+        let (gone, bell, bit) = (self.gone.clone(), self.bell.clone(), self.bit);
+        self.watchers.borrow_mut().push(service::spawn(async move {
+            service::readable(&sign).await;
+            gone.store(true, Release);
+            bell.ring(bit);
+        })?);
+        Ok(())
+    }
+
+    /// Whether the peer has left or died. From then on it writes nothing.
+    pub fn is_gone(&self) -> bool {
+        self.gone.load(Acquire)
+    }
+
+    /// Appends a record and tells the peer. False if there is no room.
+    #[inline(always)]
+    pub fn push(&self, label: Label, fill: impl FnOnce(*mut u8)) -> bool {
+        if !self.producer.push(label, fill) {
+            return false;
+        }
+        if self.peer_sleeps {
+            self.notify_sleeper();
+        } else {
+            self.peer_bell.words().notify(self.producer.control(), self.peer_bit);
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn notify_sleeper(&self) {
+        let bell = &self.peer_bell;
+        bell.wake_if(bell.words().notify_sleeper(self.producer.control(), self.peer_bit));
+    }
+
+    /// Hands back the cells of the records that have been delivered.
+    #[inline]
+    pub fn release(&self) {
+        self.consumer.release();
+        if self.peer_sleeps {
+            self.peer_bell.wake_if(self.peer_bell.words().feed(self.consumer.control()));
+        }
+    }
+
+    /// The next event. The bytes of the one before are handed back.
+    #[inline(always)]
+    pub fn receive(&self) -> Option<Event<'_>> {
+        if self.consumer.held() >= RELEASE_BATCH {
+            self.release();
+        }
+        match self.consumer.pop() {
+            Ok(Some((Label { kind: WHOLE, id, .. }, data))) if self.expected.get() == 0 => {
+                Some(Event::Message { cookie: self.cookie, id, data, remaining: 0 })
+            }
+            Ok(None) if self.life.get() != Life::Draining => {
+                if self.consumer.held() != 0 {
+                    self.release();
+                }
+                None
+            }
+            Ok(None) => Some(self.end(Status::CONNECTION_RESET)),
+            Ok(Some((label, data))) => {
+                Some(self.fragment(label, data).unwrap_or_else(|| self.end(Status::IO_ERROR)))
+            }
+            Err(_) => Some(self.end(Status::IO_ERROR)),
+        }
+    }
+
+    #[inline]
+    fn fragment<'a>(&self, label: Label, data: &'a [u8]) -> Option<Event<'a>> {
+        let (cookie, mut reader) = (self.cookie, Reader(data));
+        match (label.kind, self.expected.get()) {
+            (FIRST, 0) => {
+                let remaining = reader.u64().map(|n| n as usize).filter(|n| *n <= MAX_MESSAGE)?;
+                self.expected.set(remaining);
+                Some(Event::Message { cookie, id: label.id, data: reader.0, remaining })
+            }
+            (LATER, expected @ 1..) => {
+                self.expected.set(expected.checked_sub(data.len())?);
+                Some(Event::Data { cookie, data })
+            }
+            _ => None,
+        }
+    }
+
+    #[cold]
+    fn end(&self, status: Status) -> Event<'static> {
+        self.close();
+        Event::Lost { cookie: self.cookie, status }
+    }
+
+    /// Has the interface drop this channel before it polls again.
+    pub fn close(&self) {
+        self.life.set(Life::Over);
+        self.bell.ring(self.bit);
+    }
+}

@@ -1,0 +1,192 @@
+//! Sends messages into a ring.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::VecDeque,
+    rc::{Rc, Weak},
+    time::{Duration, Instant},
+};
+
+use ucs::Result;
+
+use super::{
+    Claim, Offer,
+    channel::{Channel, FIRST, LATER, WHOLE},
+    ring::{self, INLINE, Label},
+};
+use crate::{Ep, Gather, Sent};
+
+/// The longest record in a narrow ring: four fit, so that both sides can copy at once.
+const NARROW_RECORD: usize = 2944 - 8;
+/// The longest record in a wide ring: 16 KiB and a header.
+const WIDE_RECORD: usize = (16 << 10) + 120;
+/// How many of a worker's outgoing rings may be wide, which bounds its memory with many peers.
+const WIDE_RINGS: usize = 6;
+/// How often a wide ring is checked for being unused while another wants its place.
+const REVIEW: Duration = Duration::from_millis(2);
+
+/// Decides which rings are wide.
+#[derive(Default)]
+pub(super) struct Widths {
+    /// Each wide ring, with its position at the last review.
+    wide: RefCell<VecDeque<(Weak<Channel>, u64)>>,
+    reviewed: Cell<Option<Instant>>,
+}
+
+impl Widths {
+    #[cold]
+    fn try_widen(&self, channel: &Rc<Channel>) -> bool {
+        let mut wide = self.wide.borrow_mut();
+        wide.retain(|(holder, _)| holder.strong_count() > 0);
+        if wide.len() == WIDE_RINGS {
+            if self.reviewed.get().is_some_and(|last| last.elapsed() < REVIEW) {
+                return false;
+            }
+            self.reviewed.set(Some(Instant::now()));
+            if let Some((holder, seen_at)) = wide.pop_front()
+                && let Some(oldest) = holder.upgrade()
+            {
+                if oldest.producer.position() != seen_at || !oldest.producer.narrow() {
+                    wide.push_back((holder, oldest.producer.position()));
+                    return false;
+                }
+                oldest.segment.discard_wide_part(oldest.sides.0);
+            }
+        }
+        channel.producer.widen();
+        wide.push_back((Rc::downgrade(channel), 0));
+        true
+    }
+}
+
+pub struct SmEp {
+    channel: Rc<Channel>,
+    widths: Rc<Widths>,
+    /// The length of the record for which there was no room.
+    wanted: u16,
+    mid_message: bool,
+}
+
+impl SmEp {
+    pub(super) fn new(channel: Rc<Channel>, widths: Rc<Widths>) -> Self {
+        Self { channel, widths, wanted: 0, mid_message: false }
+    }
+
+    /// Whether the peer is this very worker.
+    pub fn is_loopback(&self) -> bool {
+        self.channel.sides.0 == self.channel.sides.1
+    }
+
+    /// Whether large messages can be copied straight between the two processes, as far as known.
+    pub fn copies_directly(&self) -> bool {
+        self.channel.remote.is_readable()
+    }
+
+    /// Takes a slot for a message of `length` bytes. With an `address`, the peer may copy them out
+    /// of this process; without, the slot only settles whether the message is taken or cancelled.
+    ///
+    /// # Safety
+    /// The bytes stay readable until the offer is withdrawn or dropped.
+    pub unsafe fn offer(&self, address: Option<*const u8>, length: usize) -> Option<Offer> {
+        Offer::new(&self.channel, address.filter(|_| self.channel.remote.is_enabled()), length)
+    }
+
+    /// The peer's offer in `slot`.
+    pub fn claim(&self, slot: u32) -> Option<Claim> {
+        Claim::new(&self.channel, slot)
+    }
+
+    /// The longest record, after widening the ring if `length` bytes call for that.
+    #[inline]
+    fn record_limit(&self, length: usize) -> usize {
+        let wide = self.channel.producer.is_wide()
+            || length > NARROW_RECORD / 4 && self.widths.try_widen(&self.channel);
+        if wide { WIDE_RECORD } else { NARROW_RECORD }
+    }
+
+    #[inline]
+    fn push(&mut self, kind: u8, id: u8, length: usize, source: &mut impl Gather) -> bool {
+        let label = Label { length: length as u16, id, kind };
+        // SAFETY: `push` has made room for the label's length, in whole cells.
+        let pushed = self
+            .channel
+            .push(label, |body| unsafe { ring::fill(body, label.length.into(), source) });
+        if !pushed {
+            self.wanted = label.length;
+            if !self.channel.producer.is_wide() {
+                self.widths.try_widen(&self.channel);
+            }
+        }
+        pushed
+    }
+
+    #[inline(never)]
+    fn send_record(&mut self, id: u8, header: &[u8], prefix: &[u8], mut payload: &[u8]) -> bool {
+        let length = header.len() + prefix.len() + payload.len();
+        length <= self.record_limit(length)
+            && self.push(WHOLE, id, length, &mut (header, &mut (prefix, &mut payload)))
+    }
+}
+
+impl Ep for SmEp {
+    #[inline(always)]
+    fn send_short(&mut self, id: u8, [header, prefix, payload]: [&[u8]; 3]) -> bool {
+        let length = header.len() + prefix.len() + payload.len();
+        if length > INLINE {
+            return self.send_record(id, header, prefix, payload);
+        }
+        // SAFETY: `push` has made room for all three.
+        self.channel.push(Label { length: length as u16, id, kind: WHOLE }, |body| unsafe {
+            ucs::copy(header, body);
+            ucs::copy(prefix, body.add(header.len()));
+            ucs::copy(payload, body.add(header.len() + prefix.len()));
+        })
+    }
+
+    fn send(&mut self, id: u8, header: &[u8], payload: &mut impl Gather) -> Sent {
+        let length = header.len() + payload.remaining();
+        let limit = self.record_limit(length);
+        if !self.mid_message {
+            if length <= limit {
+                let pushed = self.push(WHOLE, id, length, &mut (header, payload));
+                return if pushed { Sent::Done } else { Sent::Blocked };
+            }
+            let later = ((length - (limit - 8)) as u64).to_le_bytes();
+            if !self.push(FIRST, id, limit, &mut (&later[..], &mut (header, &mut *payload))) {
+                return Sent::Blocked;
+            }
+            self.mid_message = true;
+        }
+        while payload.remaining() > 0 {
+            if !self.push(LATER, id, payload.remaining().min(limit), payload) {
+                return Sent::Blocked;
+            }
+        }
+        self.mid_message = false;
+        Sent::Done
+    }
+
+    fn is_mid_message(&self) -> bool {
+        self.mid_message
+    }
+
+    fn flush(&mut self) -> bool {
+        true
+    }
+
+    fn arm(&mut self) -> bool {
+        self.channel.producer.control().starve();
+        !self.channel.producer.has_room(self.wanted)
+    }
+
+    /// A child made without libc's `fork` keeps the peer's socket open, but not its pidfd.
+    fn watch(&mut self) -> Result<()> {
+        self.channel.remote.pidfd().map_or(Ok(()), |pidfd| self.channel.watch(pidfd))
+    }
+}
+
+impl Drop for SmEp {
+    fn drop(&mut self) {
+        self.channel.close();
+    }
+}

@@ -1,0 +1,194 @@
+//! Polls a worker's busy rings, and leaves the quiet ones to the bell.
+
+use std::{
+    os::fd::OwnedFd,
+    rc::Rc,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+};
+
+use ucs::{Result, os::host};
+
+use super::{
+    SmEp,
+    bell::Bell,
+    channel::{Attention, Channel, Connection, Life},
+    ep::Widths,
+};
+use crate::{Destinations, Event, Iface, Worker};
+
+/// A ring that stays quiet for two spans of this many polls is parked.
+const TICK: u32 = 8192;
+/// After this many records in a row from one ring, the others get a turn.
+const STREAK: u32 = 32;
+
+/// What the ports of `self` and `posix` hand to peers.
+pub(super) struct Inbox {
+    pub bell: Arc<Bell>,
+    pub file: OwnedFd,
+    pub numa_node: u32,
+    connections: AtomicU32,
+}
+
+impl Inbox {
+    /// The number of the bell's bit for a new connection.
+    pub fn next_bit(&self) -> u8 {
+        (self.connections.fetch_add(1, Relaxed) % u64::BITS) as u8
+    }
+}
+
+pub struct SmIface {
+    polled: Vec<Rc<Channel>>,
+    cursor: usize,
+    countdown: u32,
+    bell: Arc<Bell>,
+    /// Every channel, by its bit's number.
+    by_bit: Box<[Vec<Rc<Channel>>; u64::BITS as usize]>,
+    /// The bit whose parked rings get the next glance.
+    glance: usize,
+    widths: Rc<Widths>,
+    pub(super) inbox: Arc<Inbox>,
+    /// Whether the `cma` transport is open.
+    pub(super) cma: bool,
+    allow_ptrace: bool,
+}
+
+impl SmIface {
+    pub(crate) fn new(worker: &Worker) -> Result<Self> {
+        let (bell, file) = Bell::new(worker.waker.clone())?;
+        let bell = Arc::new(bell);
+        let inbox =
+            Inbox { bell: bell.clone(), file, numa_node: host::numa_node(), connections: 0.into() };
+        Ok(Self {
+            polled: Vec::new(),
+            cursor: 0,
+            countdown: TICK,
+            bell,
+            by_bit: Box::new([const { Vec::new() }; _]),
+            glance: 0,
+            widths: Rc::default(),
+            inbox: Arc::new(inbox),
+            cma: false,
+            allow_ptrace: worker.settings.allow_ptrace,
+        })
+    }
+
+    pub(crate) fn attach(&mut self, connection: Connection, cookie: u64) -> Result<SmEp> {
+        connection.remote.configure(self.cma, self.allow_ptrace);
+        let channel = Rc::new(Channel::new(connection, self.bell.clone(), cookie)?);
+        self.by_bit[channel.bit.trailing_zeros() as usize].push(channel.clone());
+        self.polled.push(channel.clone());
+        Ok(SmEp::new(channel, self.widths.clone()))
+    }
+
+    /// Whether any local peer is connected.
+    #[inline]
+    pub fn has_peers(&self) -> bool {
+        !self.polled.is_empty()
+    }
+
+    /// Attends to the channels under `bits` that have records, have lost their peer or are closed.
+    #[cold]
+    fn attend(&mut self, mut bits: u64) {
+        let mut any_over = false;
+        while bits != 0 {
+            self.by_bit[bits.trailing_zeros() as usize].retain(|channel| {
+                if channel.life.get() == Life::Open && channel.is_gone() {
+                    channel.life.set(Life::Draining);
+                }
+                let life = channel.life.get();
+                if life == Life::Draining || life == Life::Open && !channel.consumer.is_empty() {
+                    match channel.attention.replace(Attention::Polled) {
+                        Attention::Polled => return true,
+                        Attention::Parking => {}
+                        Attention::Parked => self.polled.push(channel.clone()),
+                    }
+                    channel.consumer.control().unpark();
+                }
+                any_over |= life == Life::Over;
+                life != Life::Over
+            });
+            bits &= bits - 1;
+        }
+        if any_over {
+            self.polled.retain(|channel| channel.life.get() != Life::Over);
+            self.cursor = 0;
+        }
+    }
+
+    /// Moves quiet rings a step towards being parked. The last one stays, since polling it is as
+    /// cheap as polling the bell and saves its next message a cache miss.
+    #[cold]
+    fn tick(&mut self) {
+        self.countdown = TICK;
+        let mut left = self.polled.len();
+        self.polled.retain(|channel| {
+            let position = channel.consumer.position();
+            let quiet =
+                channel.seen_at.replace(position) == position && channel.life.get() == Life::Open;
+            let attention = match channel.attention.get() {
+                Attention::Polled if quiet && left > 1 => {
+                    channel.consumer.control().park();
+                    Attention::Parking
+                }
+                Attention::Parking if quiet && left > 1 && channel.consumer.is_empty() => {
+                    left -= 1;
+                    Attention::Parked
+                }
+                Attention::Parking => {
+                    channel.consumer.control().unpark();
+                    Attention::Polled
+                }
+                unchanged => unchanged,
+            };
+            channel.attention.set(attention);
+            attention != Attention::Parked
+        });
+        self.cursor = 0;
+        self.glance = (self.glance + 1) % self.by_bit.len();
+        self.attend(1 << self.glance);
+    }
+}
+
+impl Iface for SmIface {
+    #[inline(always)]
+    fn poll(&mut self, _: &mut impl Destinations) -> Option<Event<'_>> {
+        self.countdown -= 1;
+        if self.countdown.is_multiple_of(STREAK) {
+            self.cursor += 1;
+            if self.countdown == 0 {
+                self.tick();
+            }
+        }
+        self.reap();
+        for _ in 0..self.polled.len() {
+            if self.cursor >= self.polled.len() {
+                self.cursor = 0;
+            }
+            if let Some(event) = self.polled[self.cursor].receive() {
+                return Some(event);
+            }
+            self.cursor += 1;
+        }
+        None
+    }
+
+    fn arm(&mut self) -> bool {
+        self.bell.words().lie_down();
+        !self.bell.words().is_rung()
+            && self.polled.iter().all(|channel| {
+                channel.consumer.is_empty()
+                    && channel.consumer.held() == 0
+                    && channel.life.get() == Life::Open
+            })
+    }
+
+    #[inline(always)]
+    fn reap(&mut self) {
+        if self.bell.words().is_rung() {
+            self.attend(self.bell.words().take());
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! The layout of the memory that two workers share. Only the pages in use exist.
+//!
+//! ```text
+//! | ring 0 | ring 1 | transfer slots 0 | transfer slots 1 |
+//! ```
+//!
+//! The dialer sends on side 0 and the acceptor on side 1.
+
+use std::{os::fd::OwnedFd, ptr::NonNull};
+
+use ucs::{
+    Result,
+    os::{Mapping, Placement, sealed_memfd},
+    sync::AtomicU64,
+};
+
+use super::{
+    ring::{CELL, Cells, Control},
+    transfer::Slot,
+};
+
+const NARROW_BYTES: usize = 12 << 10;
+const RING_BYTES: usize = 256 << 10;
+/// The most large messages that one side can have on offer for direct copying.
+pub const SLOTS: u32 = 16384;
+const SLOT_BYTES: usize = SLOTS as usize * size_of::<Slot>();
+const BYTES: usize = 2 * (RING_BYTES + SLOT_BYTES);
+
+#[cfg(not(loom))]
+const _: () = assert!(size_of::<Control>() == 256 && size_of::<Slot>() == CELL);
+
+pub struct Segment(Mapping);
+
+impl Segment {
+    /// A new segment, and the file through which the peer maps it. Each ring is to lie on the
+    /// NUMA node of the side that polls it.
+    pub fn create(dialer_node: u32, acceptor_node: u32) -> Result<(Self, OwnedFd)> {
+        let file = sealed_memfd(c"rucx-rings", BYTES)?;
+        let segment = Self::open(&file)?;
+        segment.0.prefer_node(0..RING_BYTES, acceptor_node);
+        segment.0.prefer_node(RING_BYTES..2 * RING_BYTES, dialer_node);
+        Ok((segment, file))
+    }
+
+    pub fn open(file: &OwnedFd) -> Result<Self> {
+        Mapping::shared(file, 0..BYTES, Placement::ANYWHERE).map(Self)
+    }
+
+    /// A segment for a worker's messages to itself.
+    pub fn private() -> Result<Self> {
+        Mapping::private(BYTES, Placement::ANYWHERE).map(Self)
+    }
+
+    /// # Safety
+    /// The result is not used after the segment is dropped.
+    pub unsafe fn ring(&self, side: usize) -> RingMemory {
+        // SAFETY: both rings lie in the mapping.
+        RingMemory(unsafe { self.0.base().add(side % 2 * RING_BYTES) })
+    }
+
+    pub fn discard_wide_part(&self, side: usize) {
+        self.0.discard(side * RING_BYTES + NARROW_BYTES..(side + 1) * RING_BYTES);
+    }
+
+    pub fn slot(&self, side: usize, index: u32) -> &Slot {
+        assert!(side < 2 && index < SLOTS);
+        let offset = 2 * RING_BYTES + side * SLOT_BYTES + index as usize * size_of::<Slot>();
+        // SAFETY: the slot lies in the mapping, is all atomics, and is valid with any contents.
+        unsafe { self.0.base().add(offset).cast().as_ref() }
+    }
+}
+
+/// A [`Control`] and the cells after it.
+pub struct RingMemory(NonNull<u8>);
+
+impl RingMemory {
+    #[inline(always)]
+    fn cell(&self, cell: u32) -> *mut u8 {
+        self.0.as_ptr().wrapping_add(size_of::<Control>() + cell as usize * CELL)
+    }
+}
+
+// SAFETY: `WIDE` cells fit behind the control block, and `Segment::ring` covers the lifetime.
+unsafe impl Cells for RingMemory {
+    const NARROW: u32 = ((NARROW_BYTES - size_of::<Control>()) / CELL) as u32;
+    const WIDE: u32 = ((RING_BYTES - size_of::<Control>()) / CELL) as u32;
+
+    #[inline(always)]
+    fn control(&self) -> &Control {
+        // SAFETY: the block is all atomics, and valid with any contents.
+        unsafe { self.0.cast().as_ref() }
+    }
+
+    #[inline(always)]
+    unsafe fn word(&self, cell: u32) -> &AtomicU64 {
+        // SAFETY: the caller keeps `cell` in the ring, and cells are aligned.
+        unsafe { &*self.cell(cell).cast() }
+    }
+
+    #[inline(always)]
+    fn body(&self, cell: u32) -> *mut u8 {
+        self.cell(cell).wrapping_add(8)
+    }
+}

@@ -1,0 +1,343 @@
+//! Reads a worker's TCP connections.
+//!
+//! All connections share one input buffer, so an idle one costs next to no memory. The bulk of a
+//! large message bypasses it.
+
+use std::{
+    cell::{Cell, RefCell},
+    io::IoSliceMut,
+    mem::MaybeUninit,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    rc::Rc,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use rustix::{
+    event::{
+        Timespec,
+        epoll::{self, EventData, EventFlags},
+    },
+    io::Errno,
+    net::{RecvAncillaryBuffer, RecvFlags, recv, recvmsg},
+};
+use ucs::{Error, Key, Result, Slab, Status, os::service::Task, sync::Backoff};
+
+use super::{
+    Connection, TcpEp,
+    frames::{MAX_LEFTOVER, Splitter},
+    stream::Watchdog,
+};
+use crate::{Destinations, Event, Iface, Worker};
+
+const INPUT: usize = 64 << 10;
+/// From this size on, a piece is read straight into its destination.
+const IN_PLACE: usize = 8 << 10;
+/// Up to this many sockets are simply read, which is one system call less than asking epoll.
+const FEW: usize = 2;
+/// The most reads of one socket before the others get a turn.
+const READS_PER_TURN: u32 = 4;
+/// Beside shared memory, sockets that have been quiet for a time are left alone for a
+/// sixteenth of it, and at most for this long.
+const LONGEST_REST: Duration = Duration::from_micros(100);
+
+/// What the interface shares with its endpoints.
+pub(super) struct Shared {
+    pub worker: Arc<Worker>,
+    /// Made when a sleeping worker or the number of sockets calls for it.
+    pub epoll: RefCell<Option<OwnedFd>>,
+    /// Counts the worker's progress calls.
+    pub round: Cell<u64>,
+    /// Whether anything was sent or received since the last look at the clock.
+    pub used: Cell<bool>,
+    /// The streams whose endpoints were dropped, and whether each may linger.
+    pub closed: RefCell<Vec<(Key<Stream>, bool)>>,
+    /// The streams that wake the worker when they can be written to.
+    pub writers: RefCell<Vec<Key<Stream>>>,
+    pub watchdog: RefCell<Watchdog>,
+}
+
+impl Shared {
+    pub fn listen_for(
+        &self,
+        events: EventFlags,
+        connection: &Connection,
+        key: Key<Stream>,
+    ) -> rustix::io::Result<()> {
+        let Some(epoll) = &*self.epoll.borrow() else { return Ok(()) };
+        let data = EventData::new_u64(key.bits());
+        epoll::modify(epoll, &connection.socket, data, events)
+            .or_else(|_| epoll::add(epoll, &connection.socket, data, events))
+    }
+}
+
+pub(super) struct Stream {
+    connection: Arc<Connection>,
+    cookie: u64,
+    splitter: Splitter,
+    /// The start of a frame, kept while other streams use the input buffer.
+    leftover: Vec<u8>,
+}
+
+pub struct TcpIface {
+    streams: Slab<Stream>,
+    shared: Rc<Shared>,
+    input: Vec<u8>,
+    /// The unread part of `input`.
+    start: usize,
+    end: usize,
+    /// The stream that `input` belongs to, and the reads left in its turn.
+    current: Key<Stream>,
+    reads_left: u32,
+    /// The streams whose turn is still to come in this pass.
+    pass: Vec<Key<Stream>>,
+    in_pass: bool,
+    last_used: Instant,
+    rest_until: Instant,
+    lingering: Vec<Task>,
+}
+
+impl TcpIface {
+    pub(crate) fn new(worker: &Arc<Worker>) -> Result<Self> {
+        let shared = Shared {
+            worker: worker.clone(),
+            epoll: RefCell::default(),
+            round: 1.into(),
+            used: false.into(),
+            closed: RefCell::default(),
+            writers: RefCell::default(),
+            watchdog: RefCell::default(),
+        };
+        let now = Instant::now();
+        let iface = Self {
+            streams: Slab::default(),
+            shared: Rc::new(shared),
+            input: Vec::new(),
+            start: 0,
+            end: 0,
+            current: Key::NONE,
+            reads_left: 0,
+            pass: Vec::new(),
+            in_pass: false,
+            last_used: now,
+            rest_until: now,
+            lingering: Vec::new(),
+        };
+        if worker.waker.is_some() {
+            iface
+                .start_epoll()
+                .map_err(|error| Error::os("creating an event descriptor", error))?;
+        }
+        Ok(iface)
+    }
+
+    fn start_epoll(&self) -> rustix::io::Result<()> {
+        self.shared.epoll.replace(Some(epoll::create(epoll::CreateFlags::CLOEXEC)?));
+        self.streams.iter().try_for_each(|(key, stream)| {
+            self.shared.listen_for(EventFlags::IN, &stream.connection, key)
+        })
+    }
+
+    /// Runs `with` on the epoll set that holds the sockets. A worker that may sleep always has one.
+    pub fn with_epoll<T>(&self, with: impl FnOnce(BorrowedFd<'_>) -> T) -> Option<T> {
+        self.shared.epoll.borrow().as_ref().map(|epoll| with(epoll.as_fd()))
+    }
+
+    pub(crate) fn attach(&mut self, connection: Connection, cookie: u64) -> Result<TcpEp> {
+        let failed = |error| Error::os("polling a connection", error);
+        if self.streams.len() == FEW && self.shared.epoll.borrow().is_none() {
+            self.start_epoll().map_err(failed)?;
+        }
+        self.input.resize(INPUT, 0);
+        let connection = Arc::new(connection);
+        let stream = Stream {
+            connection: connection.clone(),
+            cookie,
+            splitter: Splitter::default(),
+            leftover: Vec::new(),
+        };
+        let key = self.streams.insert(stream);
+        let ep = TcpEp::new(connection.clone(), key, self.shared.clone());
+        self.shared.listen_for(EventFlags::IN, &connection, key).map_err(failed)?;
+        self.shared.used.set(true);
+        Ok(ep)
+    }
+
+    #[inline(always)]
+    pub fn has_peers(&self) -> bool {
+        !self.streams.is_empty()
+    }
+
+    /// Whether a worker that also has local peers should spend a system call on its sockets now.
+    pub fn is_due(&mut self) -> bool {
+        let now = Instant::now();
+        if self.shared.used.take() || self.in_pass {
+            self.last_used = now;
+        } else if now < self.rest_until {
+            return false;
+        }
+        self.rest_until = now + ((now - self.last_used) / 16).min(LONGEST_REST);
+        true
+    }
+
+    /// Marks the end of a progress call. The next small send on each connection leaves at once.
+    pub fn end_round(&self) {
+        self.shared.round.update(|round| round + 1);
+    }
+
+    fn begin_pass(&mut self) {
+        self.in_pass = true;
+        for key in self.shared.writers.take() {
+            self.streams
+                .get(key)
+                .map(|stream| self.shared.listen_for(EventFlags::IN, &stream.connection, key));
+        }
+        match &*self.shared.epoll.borrow() {
+            Some(epoll) if self.streams.len() > FEW => {
+                let mut events = [MaybeUninit::uninit(); 64];
+                if let Ok((ready, _)) = epoll::wait(epoll, &mut events, Some(&Timespec::default()))
+                {
+                    self.pass.extend(
+                        ready.iter().rev().map(|event| Key::from_bits({ event.data }.u64())),
+                    );
+                }
+            }
+            _ => self.pass.extend(self.streams.iter().map(|(key, _)| key)),
+        }
+    }
+
+    /// Gives the input buffer to the next stream of the pass. False at the end of the pass.
+    fn next_turn(&mut self) -> bool {
+        if let Some(stream) = self.streams.get_mut(self.current) {
+            stream.leftover.extend_from_slice(&self.input[self.start..self.end]);
+        }
+        if !self.in_pass {
+            self.begin_pass();
+        }
+        (self.current, self.reads_left) = (self.pass.pop().unwrap_or(Key::NONE), READS_PER_TURN);
+        (self.start, self.end) = (0, 0);
+        if let Some(stream) = self.streams.get_mut(self.current) {
+            self.end = stream.leftover.len();
+            self.input[..self.end].copy_from_slice(&stream.leftover);
+            stream.leftover.clear();
+        }
+        self.in_pass = self.current != Key::NONE;
+        self.in_pass
+    }
+
+    fn remove(&mut self, key: Key<Stream>) -> Option<Stream> {
+        let stream = self.streams.remove(key)?;
+        self.with_epoll(|epoll| epoll::delete(epoll, &stream.connection.socket));
+        Some(stream)
+    }
+
+    fn lose_current(&mut self, status: Status) -> Option<Event<'static>> {
+        self.remove(self.current).map(|stream| Event::Lost { cookie: stream.cookie, status })
+    }
+}
+
+impl Iface for TcpIface {
+    fn poll(&mut self, destinations: &mut impl Destinations) -> Option<Event<'_>> {
+        self.reap();
+        loop {
+            let Some(stream) = self.streams.get_mut(self.current) else {
+                self.next_turn().then_some(())?;
+                continue;
+            };
+            match stream.splitter.next(&self.input[self.start..self.end]) {
+                Ok(Some(piece)) => {
+                    let start = self.start;
+                    self.start += piece.end;
+                    return Some(piece.event(stream.cookie, &self.input[start..]));
+                }
+                Ok(None) if self.reads_left > 0 => self.reads_left -= 1,
+                Ok(None) => {
+                    self.next_turn().then_some(())?;
+                    continue;
+                }
+                Err(_) => return self.lose_current(Status::IO_ERROR),
+            }
+            self.input.copy_within(self.start..self.end, 0);
+            (self.start, self.end) = (0, self.end - self.start);
+
+            let (socket, remaining) = (&stream.connection.socket, stream.splitter.remaining);
+            let room = &mut self.input[self.end..];
+            let mut read = |destination: &mut [u8]| {
+                let length = destination.len().min(remaining);
+                if length < IN_PLACE {
+                    return (
+                        0,
+                        room.len(),
+                        recv(socket, &mut *room, RecvFlags::empty()).map(|(read, _)| read),
+                    );
+                }
+                // The next frame's header comes along, so that its payload is placed too.
+                let mut parts = [
+                    IoSliceMut::new(&mut destination[..length]),
+                    IoSliceMut::new(&mut room[..MAX_LEFTOVER]),
+                ];
+                let read = recvmsg(
+                    socket,
+                    &mut parts,
+                    &mut RecvAncillaryBuffer::default(),
+                    RecvFlags::empty(),
+                );
+                (length, length + MAX_LEFTOVER, read.map(|message| message.bytes))
+            };
+            let (in_place, wanted, result) = if remaining < IN_PLACE {
+                read(&mut [])
+            } else {
+                destinations.fill(stream.cookie, read)
+            };
+            match result {
+                Ok(read @ 1..) => {
+                    self.shared.used.set(true);
+                    if read < wanted {
+                        self.reads_left = 0;
+                    }
+                    let placed = read.min(in_place);
+                    self.end += read - placed;
+                    if placed > 0 {
+                        stream.splitter.remaining -= placed;
+                        return Some(Event::Placed { cookie: stream.cookie, length: placed });
+                    }
+                }
+                Err(Errno::AGAIN | Errno::INTR) => self.reads_left = 0,
+                end => {
+                    let status = stream.connection.cause(end.err());
+                    return self.lose_current(status);
+                }
+            }
+        }
+    }
+
+    /// The sockets are in the worker's epoll set, so only bytes already read can be missed.
+    fn arm(&mut self) -> bool {
+        self.reap();
+        self.shared.used.set(true);
+        self.end_round();
+        !(self.in_pass && self.has_peers())
+    }
+
+    fn reap(&mut self) {
+        if self.shared.closed.borrow().is_empty() {
+            return;
+        }
+        self.lingering.retain(|task| !task.is_finished());
+        for (key, may_linger) in self.shared.closed.take() {
+            let stream = self.remove(key).filter(|_| may_linger);
+            self.lingering.extend(stream.and_then(|stream| stream.connection.linger()));
+        }
+    }
+}
+
+impl Drop for TcpIface {
+    /// Sends that have completed must arrive, even if the process is about to exit.
+    fn drop(&mut self) {
+        self.reap();
+        let mut backoff = Backoff::default();
+        while !self.lingering.iter().all(Task::is_finished) {
+            backoff.pause();
+        }
+    }
+}

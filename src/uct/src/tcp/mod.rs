@@ -1,0 +1,17 @@
+//! The `tcp` transport, over IPv4 and IPv6.
+//!
+//! A message is one frame: a little-endian word with the length in its upper seven bytes and the
+//! id in its lowest, then the bytes.
+
+pub(crate) mod address;
+pub mod cm;
+mod ep;
+pub(crate) mod frames;
+mod iface;
+mod port;
+mod stream;
+
+pub use ep::TcpEp;
+pub use iface::TcpIface;
+pub(crate) use port::open;
+pub use stream::Connection;

@@ -1,0 +1,228 @@
+//! Listens for peers, and finds the address at which a peer answers.
+
+use std::{
+    future::poll_fn,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::Poll,
+    time::{Duration, Instant},
+};
+
+use rustix::net::getsockname;
+use ucs::{
+    Error, Result, Status,
+    config::AllowList,
+    os::{
+        Socket, host,
+        netif::Interface,
+        service::{self, BoxFuture, Task, lock},
+    },
+};
+
+use super::{
+    Connection,
+    address::{Candidate, TcpAddress},
+    stream,
+};
+use crate::{
+    Ifaces, Notice, Peer, Port, Purpose, Worker, acceptor,
+    handshake::{self, Verified},
+    registry::{self, Device, Tl},
+};
+
+/// The head start of each address over the next.
+const STAGGER: Duration = Duration::from_millis(50);
+/// The same once an address has accepted the connection, and only the peer is slow.
+const STAGGER_CONNECTED: Duration = Duration::from_secs(1);
+/// The most addresses tried at once. If there are more, each gets only [`BRIEF`].
+const AT_ONCE: usize = 16;
+const BRIEF: Duration = Duration::from_secs(2);
+
+struct TcpPort {
+    worker: Arc<Worker>,
+    interfaces: Arc<[Interface]>,
+    network: u64,
+    listening: Mutex<Option<(Vec<u8>, Task)>>,
+}
+
+pub(crate) fn open(ifaces: &mut Ifaces, devices: &[Device]) -> Result<()> {
+    let interfaces = devices.iter().filter_map(|device| match device {
+        Device::Net(interface) => Some(interface.clone()),
+        Device::Memory => None,
+    });
+    ifaces.ports.push(Arc::new(TcpPort {
+        worker: ifaces.worker.clone(),
+        interfaces: interfaces.collect(),
+        network: host::network_id(),
+        listening: Mutex::default(),
+    }));
+    Ok(())
+}
+
+async fn greet(worker: Arc<Worker>, interfaces: Arc<[Interface]>, socket: Socket) -> Option<()> {
+    if worker.settings.net_devices != AllowList::All {
+        let own = SocketAddr::try_from(getsockname(&socket).ok()?).ok()?.ip().to_canonical();
+        interfaces.iter().find(|interface| interface.address == own)?;
+    }
+    let hello = handshake::answer(&socket, worker.identity).await?;
+    handshake::conclude(&socket, Ok((&[], &[]))).await?;
+    let connection = Connection::ready(socket, hello.session);
+    worker.post(Notice::Accepted { peer: hello.peer, purpose: hello.purpose, connection });
+    Some(())
+}
+
+impl TcpPort {
+    /// One socket serves every interface and both IP versions.
+    fn listen(&self) -> Result<(Vec<u8>, Task)> {
+        let settings = &self.worker.settings;
+        let any: IpAddr = match self.interfaces.iter().any(|interface| interface.address.is_ipv6())
+        {
+            true => Ipv6Addr::UNSPECIFIED.into(),
+            false => Ipv4Addr::UNSPECIFIED.into(),
+        };
+        let mut ports = settings.tcp_port_range.clone().unwrap_or(0..=0);
+        let (socket, address) = loop {
+            let Some(port) = ports.next() else {
+                return Err(Status::BUSY.because("every port of UCX_TCP_PORT_RANGE is in use"));
+            };
+            match stream::listen((any, port).into(), settings) {
+                Err(error) if error.status() == Status::BUSY && port != 0 => {}
+                result => break result?,
+            }
+        };
+        let (worker, interfaces) = (self.worker.clone(), self.interfaces.clone());
+        let task = acceptor::serve(socket, move |socket| {
+            greet(worker.clone(), interfaces.clone(), socket)
+        })?;
+        Ok((TcpAddress::new(address.port(), self.network, &self.interfaces).encode(), task))
+    }
+
+    fn candidates(&self, peer: &Peer) -> Result<(u16, Vec<Candidate>)> {
+        let address = TcpAddress::decode(peer.port(self.tl())?).ok_or_else(|| {
+            Status::INVALID_ADDR.because("its part of the peer's address is damaged")
+        })?;
+        let candidates = address.order_for(self.network, &self.interfaces);
+        if candidates.is_empty() {
+            return Err(Status::UNREACHABLE.because(
+                "the peer is in another network, and one of the two has only a loopback device (see UCX_NET_DEVICES)",
+            ));
+        }
+        Ok((address.port, candidates))
+    }
+
+    /// Tries the addresses side by side, each a little after the one before, and returns the
+    /// first at which the peer proves itself.
+    async fn race(
+        &self,
+        peer: &Peer,
+        purpose: Purpose,
+        addresses: &[SocketAddr],
+    ) -> Result<Verified> {
+        let settings = &self.worker.settings;
+        let limit = if addresses.len() > AT_ONCE { BRIEF } else { settings.connect_timeout };
+        let connected = &AtomicBool::new(false);
+        let attempt = |address: SocketAddr| async move {
+            let socket = stream::socket(address, settings)?;
+            stream::connect(&socket, address, limit).await?;
+            connected.store(true, Relaxed);
+            handshake::verify(socket, peer.identity, self.worker.identity.id, purpose).await
+        };
+        let mut waiting = addresses.iter().copied().peekable();
+        let (mut running, mut failures, mut last_start) = (Vec::new(), Vec::new(), Instant::now());
+        poll_fn(|context| {
+            let mut index = 0;
+            loop {
+                if index == running.len() {
+                    let stagger = if connected.load(Relaxed) { STAGGER_CONNECTED } else { STAGGER };
+                    let due = || {
+                        running.is_empty()
+                            || running.len() < AT_ONCE && service::has_passed(last_start + stagger)
+                    };
+                    match waiting.next_if(|_| due()) {
+                        Some(address) => running.push((address, Box::pin(attempt(address)))),
+                        None if running.is_empty() => return Poll::Ready(Err(summary(&failures))),
+                        None => return Poll::Pending,
+                    }
+                    last_start = Instant::now();
+                }
+                match running[index].1.as_mut().poll(context) {
+                    Poll::Ready(Ok(verified)) => return Poll::Ready(Ok(verified)),
+                    Poll::Ready(Err(error)) => {
+                        connected.store(false, Relaxed);
+                        failures.push((running.remove(index).0, error));
+                    }
+                    Poll::Pending => index += 1,
+                }
+            }
+        })
+        .await
+    }
+}
+
+/// One error for all the addresses that failed. It keeps the status that calls for action.
+fn summary(failures: &[(SocketAddr, Error)]) -> Error {
+    let status = [Status::EXCEEDS_LIMIT, Status::CONNECTION_RESET]
+        .into_iter()
+        .find(|status| failures.iter().any(|(_, error)| error.status() == *status));
+    let shown: Vec<_> =
+        failures.iter().take(4).map(|(address, error)| format!("{address} {error}")).collect();
+    let more = failures.len() - shown.len();
+    let more = if more > 0 { format!(" and {more} more addresses") } else { String::new() };
+    let advice = "UCX_NET_DEVICES chooses the interfaces, UCX_TCP_PORT_RANGE the ports";
+    status
+        .unwrap_or(Status::UNREACHABLE)
+        .because(format_args!("{}{more} ({advice})", shown.join(", ")))
+}
+
+impl Port for TcpPort {
+    fn tl(&self) -> &'static Tl {
+        &registry::TCP
+    }
+
+    fn address(&self) -> Result<Vec<u8>> {
+        let mut listening = lock(&self.listening);
+        let (address, _) = match &mut *listening {
+            Some(listening) => listening,
+            none => none.insert(self.listen()?),
+        };
+        Ok(address.clone())
+    }
+
+    fn check(&self, peer: &Peer) -> Result<()> {
+        self.candidates(peer).map(drop)
+    }
+
+    fn dial(
+        self: Arc<Self>,
+        peer: Arc<Peer>,
+        purpose: Purpose,
+    ) -> BoxFuture<Result<crate::Connection>> {
+        Box::pin(async move {
+            let (port, mut candidates) = self.candidates(&peer)?;
+            if let Purpose::Rail { number, .. } = purpose {
+                // Rails take turns among the neighbours as fast as the best, which finds every
+                // link without ever putting a share of a message on a slow one.
+                let best = candidates[0];
+                let alike = candidates.iter().take_while(|candidate| {
+                    (candidate.class, candidate.ip.is_ipv6()) == (best.class, best.ip.is_ipv6())
+                        && self.interfaces.iter().any(|own| {
+                            own.is_neighbour(candidate.ip) && own.address != candidate.ip
+                        })
+                });
+                let alike = alike.count().max(1);
+                candidates[..alike].rotate_left(usize::from(number) % alike);
+            }
+            let addresses: Vec<_> =
+                candidates.iter().map(|candidate| SocketAddr::new(candidate.ip, port)).collect();
+            handshake::persist(|| async {
+                let verified = self.race(&peer, purpose, &addresses).await?;
+                verified.commit::<0>(&[], &[]).await?;
+                Ok(Connection::ready(verified.socket, verified.session))
+            })
+            .await
+        })
+    }
+}

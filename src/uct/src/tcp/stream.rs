@@ -1,0 +1,196 @@
+//! A TCP socket from its creation to its close.
+
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use rustix::{
+    io::Errno,
+    net::{
+        AddressFamily, RecvFlags, Shutdown, getpeername, getsockname, recv, shutdown, sockopt::*,
+    },
+};
+use ucs::{
+    Error, Result, Status,
+    config::Settings,
+    os::{
+        Socket,
+        service::{self, Task, lock},
+    },
+};
+
+/// How long a closing connection waits for a peer that takes none of its last bytes.
+const LINGER: Duration = Duration::from_secs(5);
+
+pub(super) fn socket(address: SocketAddr, settings: &Settings) -> Result<Socket> {
+    let create = || {
+        let socket = Socket::new(if address.is_ipv6() {
+            AddressFamily::INET6
+        } else {
+            AddressFamily::INET
+        })?;
+        // Accepted sockets inherit all of these.
+        set_tcp_nodelay(&socket, true)?;
+        set_socket_keepalive(&socket, true)?;
+        settings.tcp_sndbuf.map(|size| set_socket_send_buffer_size(&socket, size)).transpose()?;
+        settings.tcp_rcvbuf.map(|size| set_socket_recv_buffer_size(&socket, size)).transpose()?;
+        Ok::<_, Errno>(socket)
+    };
+    create().map_err(|error| Error::os("creating a socket", error))
+}
+
+/// A listening socket and the address that it got.
+pub(super) fn listen(address: SocketAddr, settings: &Settings) -> Result<(Socket, SocketAddr)> {
+    let socket = socket(address, settings)?;
+    let listen = || {
+        set_socket_reuseaddr(&socket, address.port() != 0)?;
+        address.is_ipv6().then(|| set_ipv6_v6only(&socket, false)).transpose()?;
+        socket.listen(&address)?;
+        getsockname(&socket)?.try_into()
+    };
+    let bound =
+        listen().map_err(|error| Error::os(format_args!("listening on {address}"), error))?;
+    Ok((socket, bound))
+}
+
+pub(super) async fn connect(socket: &Socket, address: SocketAddr, limit: Duration) -> Result<()> {
+    match service::timeout(limit, socket.connect(&address)).await {
+        Some(result) => result.map_err(|error| Error::os("connecting", error)),
+        None => Err(Status::ENDPOINT_TIMEOUT
+            .because(format_args!("gave no answer in {limit:?} (RUCX_CONNECT_TIMEOUT)"))),
+    }
+}
+
+/// Has the kernel probe an idle peer. Returns the time between probes, and the time in all after
+/// which the peer counts as lost; `None` if the settings turn keepalive off.
+pub(super) fn keep_alive(
+    socket: &Socket,
+    settings: &Settings,
+) -> Result<Option<(Duration, Duration)>> {
+    let Some(idle) = settings.tcp_keepidle else { return Ok(None) };
+    // The kernel counts in whole seconds, up to these limits.
+    let seconds = |time: Duration| time.clamp(Duration::from_secs(1), Duration::from_secs(32767));
+    let (idle, interval, count) =
+        (seconds(idle), seconds(settings.tcp_keepintvl), settings.tcp_keepcnt.clamp(1, 127));
+    set_tcp_keepidle(socket, idle)
+        .and(set_tcp_keepintvl(socket, interval))
+        .and(set_tcp_keepcnt(socket, count))
+        .map_err(|error| Error::os("setting TCP keepalive", error))?;
+    Ok(Some((interval, idle + interval * count)))
+}
+
+/// A socket whose handshake is over.
+pub struct Connection {
+    pub(super) socket: Socket,
+    pub(super) session: u64,
+    /// Whether both ends are on one host, where packets pass no wire.
+    pub(super) loopback: bool,
+    timed_out: AtomicBool,
+}
+
+impl Connection {
+    /// Called by the task that made the socket.
+    pub(super) fn ready(socket: Socket, session: u64) -> crate::Connection {
+        service::stop_watching(&socket);
+        let ip = |address| SocketAddr::try_from(address).ok().map(|address| address.ip());
+        let (own, peer) = (
+            getsockname(&socket).ok().and_then(ip),
+            getpeername(&socket).ok().flatten().and_then(ip),
+        );
+        crate::Connection::Tcp(Self {
+            socket,
+            session,
+            loopback: own == peer,
+            timed_out: false.into(),
+        })
+    }
+
+    /// The status to report for a read that ended with `error`, or at the end of the stream.
+    pub(super) fn cause(&self, error: Option<Errno>) -> Status {
+        match error {
+            None | Some(Errno::CONNRESET | Errno::PIPE) if !self.timed_out.load(Relaxed) => {
+                Status::CONNECTION_RESET
+            }
+            _ => Status::ENDPOINT_TIMEOUT,
+        }
+    }
+
+    /// Keeps the pending error of a failed write, which the next read would have reported.
+    pub(super) fn note(&self, error: Errno) {
+        if self.cause(Some(error)) == Status::ENDPOINT_TIMEOUT {
+            self.time_out();
+        }
+    }
+
+    fn time_out(&self) {
+        self.timed_out.store(true, Relaxed);
+        _ = shutdown(&self.socket, Shutdown::Both);
+    }
+
+    /// Keeps the socket open until its last bytes have been delivered. A closed socket answers
+    /// anything that the peer still sends with a reset, and forgets them.
+    pub(super) fn linger(self: Arc<Self>) -> Option<Task> {
+        let mut left = self.socket.undelivered(self.loopback);
+        if left == 0 {
+            return None;
+        }
+        let task = service::spawn(async move {
+            let mut moved = Instant::now();
+            while left > 0 && moved.elapsed() < LINGER {
+                match recv(&self.socket, &mut [0; 4096], RecvFlags::empty()) {
+                    Ok((1.., _)) | Err(Errno::AGAIN) => {
+                        service::sleep(Duration::from_millis(1)).await
+                    }
+                    _ => break,
+                }
+                let now_left = self.socket.undelivered(self.loopback);
+                if now_left < left {
+                    (left, moved) = (now_left, Instant::now());
+                }
+            }
+        });
+        task.ok()
+    }
+}
+
+/// Ends the connections whose peers have fallen silent.
+///
+/// The kernel's keepalive covers an idle connection. For one with data under way the kernel would
+/// take a quarter of an hour, and `TCP_USER_TIMEOUT` would also end it for a peer that is merely
+/// too busy to read, so those are looked after here.
+#[derive(Default)]
+pub(super) struct Watchdog {
+    watched: Arc<Mutex<Vec<Weak<Connection>>>>,
+    task: Option<Task>,
+}
+
+impl Watchdog {
+    pub fn watch(&mut self, connection: &Arc<Connection>, settings: &Settings) -> Result<()> {
+        let Some((interval, total)) = keep_alive(&connection.socket, settings)? else {
+            return Ok(());
+        };
+        lock(&self.watched).push(Arc::downgrade(connection));
+        if self.task.is_none() {
+            let (watched, period) = (self.watched.clone(), interval / 2);
+            let limit = total - period;
+            self.task = Some(service::spawn(async move {
+                loop {
+                    service::sleep(period).await;
+                    lock(&watched).retain(|connection| {
+                        let silent = |c: &Arc<Connection>| {
+                            c.socket.silence().is_ok_and(|time| time >= limit)
+                        };
+                        connection.upgrade().filter(silent).inspect(|c| c.time_out());
+                        connection.strong_count() > 0
+                    });
+                }
+            })?);
+        }
+        Ok(())
+    }
+}
