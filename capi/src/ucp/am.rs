@@ -65,7 +65,9 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
             UCP_AM_SEND_FLAG_EAGER => Protocol::Eager,
             UCP_AM_SEND_FLAG_RNDV => Protocol::Rendezvous,
             _ => {
-                return Err(invalid("the flags ask for both the eager and the rendezvous protocol"));
+                return Err(invalid(
+                    "the flags ask for both the eager and the rendezvous protocol",
+                ));
             }
         };
         let options =

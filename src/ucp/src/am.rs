@@ -152,11 +152,6 @@ impl ActiveMessages {
         }
     }
 
-    #[inline(always)]
-    pub fn has_arrivals(&self) -> bool {
-        !self.arrived.is_empty()
-    }
-
     #[inline]
     fn recycle(&mut self, bytes: Collector) {
         if bytes.0.capacity() <= SPARE {

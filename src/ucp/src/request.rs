@@ -12,7 +12,6 @@ use std::{
     sync::atomic::{AtomicI8, Ordering::*},
 };
 
-use rustc_hash::FxHashSet;
 use ucs::Status;
 
 use crate::{Worker, upcall::Upcall};
@@ -122,6 +121,8 @@ const EXTERNAL: u8 = 4;
 const IN_POOL: u8 = 8;
 /// A peer that has simply left is no failure.
 const LENIENT: u8 = 16;
+/// It ends within its call only if no other request waits to be called back.
+const IN_TURN: u8 = 32;
 
 /// Only `status`, and `info` after it, are read without the worker's lock.
 struct Header {
@@ -144,7 +145,7 @@ pub const HEADER_SIZE: usize = 64;
 const _: () = assert!(size_of::<Header>() == HEADER_SIZE);
 
 /// The user's name for a request.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Handle(NonNull<Header>);
 
 impl Handle {
@@ -255,6 +256,11 @@ impl Request {
         self.0.set_whereabouts(whereabouts, place);
     }
 
+    /// Has the request end through its callback's turn, if others are waiting for theirs.
+    pub fn keep_behind_others(&self) {
+        self.0.set(IN_TURN);
+    }
+
     pub fn forgive_departure(&self) {
         self.0.set(LENIENT);
     }
@@ -291,20 +297,12 @@ pub(crate) struct Completions {
     pub upcalls: VecDeque<Upcall>,
     free: Vec<Handle>,
     all: Vec<Handle>,
-    /// Pooled requests that the user passes back in as its own.
-    lent: FxHashSet<Handle>,
     area: UserArea,
 }
 
 impl Completions {
     pub fn new(area: UserArea) -> Self {
-        Self {
-            upcalls: VecDeque::new(),
-            free: Vec::new(),
-            all: Vec::new(),
-            lent: FxHashSet::default(),
-            area,
-        }
+        Self { upcalls: VecDeque::new(), free: Vec::new(), all: Vec::new(), area }
     }
 
     #[cold]
@@ -341,10 +339,17 @@ impl Completions {
 
     /// Ends the call that opened the request. Gives the status if the operation has ended too.
     #[inline(always)]
-    pub fn leave_call(handle: Handle) -> Option<Status> {
+    pub fn leave_call(&mut self, handle: Handle) -> Option<Status> {
         let header = handle.header();
         header.flags.update(|flags| flags & !IN_CALL);
-        (header.parts.get() == 0).then(|| header.outcome.get())
+        if header.parts.get() > 0 {
+            return None;
+        }
+        if handle.has(IN_TURN) && !self.upcalls.is_empty() && !header.outcome.get().is_error() {
+            self.upcalls.push_back(Upcall::Request(handle));
+            return None;
+        }
+        Some(header.outcome.get())
     }
 
     /// Retires a request that ended within its call, and that the user never sees. Open MPI reads
@@ -372,7 +377,8 @@ impl Completions {
         if handle.has(IN_CALL) {
             return;
         }
-        if !matches!(header.callback.get(), Callback::None) {
+        // Requests show as complete in order, so that a flush never overtakes a send's callback.
+        if !matches!(header.callback.get(), Callback::None) || !self.upcalls.is_empty() {
             return self.upcalls.push_back(Upcall::Request(handle));
         }
         let released = handle.has(RELEASED);
@@ -409,21 +415,10 @@ impl Completions {
 
     #[inline(always)]
     pub fn put(&mut self, handle: Handle) {
-        if !handle.has(IN_POOL | EXTERNAL | IN_CALL)
-            || handle.has(EXTERNAL) && self.lent.remove(&handle)
-        {
+        if !handle.has(IN_POOL | EXTERNAL | IN_CALL) {
             handle.header().flags.set(IN_POOL);
             self.free.push(handle);
         }
-    }
-
-    /// A request for the user to pass in as its own, and to free afterwards.
-    pub fn lend(&mut self, worker: &Worker) -> Handle {
-        let Request(handle) = self.open(&Call::PLAIN, worker);
-        handle.header().flags.set(EXTERNAL);
-        handle.header().status.store(Status::OK.0, Relaxed);
-        self.lent.insert(handle);
-        handle
     }
 }
 

@@ -26,15 +26,11 @@ pub unsafe extern "C" fn ucp_request_release(request: *mut c_void) {
     guard("ucp_request_release", || unsafe { handle(request) }.map(|handle| handle.release(true)));
 }
 
-/// Takes a request from the worker's pool, to be passed in as the caller's own and freed with
-/// `ucp_request_free`.
+/// Always returns NULL, as UCX documents. Allocate a request of your own with `malloc` or `alloca`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_request_alloc(worker: ucp_worker_h) -> *mut c_void {
-    // SAFETY: the handle is live.
-    let handle = guard("ucp_request_alloc", || {
-        unsafe { object(worker) }.map(|worker| Some(worker.lend_request()))
-    });
-    handle.map_or(ptr::null_mut(), ::ucp::Handle::user_area)
+pub extern "C" fn ucp_request_alloc(worker: ucp_worker_h) -> *mut c_void {
+    let _ = worker;
+    ptr::null_mut()
 }
 
 /// The status of any request and, for a tagged receive that has completed, its message's tag and

@@ -30,20 +30,19 @@ use crate::{
 
 pub(crate) type EpKey = Key<Rc<Endpoint>>;
 
+type OnError = unsafe extern "C" fn(*mut c_void, *const Endpoint, Status);
+
 /// The user's function for an endpoint that has failed.
 #[derive(Clone, Copy)]
 pub struct ErrorHandler {
-    call: unsafe extern "C" fn(*mut c_void, *const Endpoint, Status),
+    call: OnError,
     argument: *mut c_void,
 }
 
 impl ErrorHandler {
     /// # Safety
-    /// `call` accepts `argument` for as long as the endpoint lives.
-    pub unsafe fn new(
-        call: unsafe extern "C" fn(*mut c_void, *const Endpoint, Status),
-        argument: *mut c_void,
-    ) -> Self {
+    /// `call` accepts `argument`, and any user data that replaces it, while the endpoint lives.
+    pub unsafe fn new(call: OnError, argument: *mut c_void) -> Self {
         Self { call, argument }
     }
 }
@@ -96,7 +95,8 @@ pub struct Endpoint {
     /// The number of the peer's endpoint that it is paired with.
     pub(crate) pair: u32,
     claim: OnceCell<Claim>,
-    error_handler: Cell<Option<ErrorHandler>>,
+    error_handler: Cell<Option<OnError>>,
+    /// Is also the error handler's argument.
     user_data: Cell<*mut c_void>,
 }
 
@@ -137,8 +137,10 @@ impl Endpoint {
     /// Replaces the error handler and the user's data, where given.
     pub fn modify(&self, params: &EndpointParams) {
         let _guard = self.worker().lock();
-        self.error_handler.set(params.error_handler.or(self.error_handler.get()));
-        self.user_data.set(params.user_data.unwrap_or(self.user_data.get()));
+        self.error_handler
+            .set(params.error_handler.map(|handler| handler.call).or(self.error_handler.get()));
+        let user_data = params.user_data.or(params.error_handler.map(|handler| handler.argument));
+        self.user_data.set(user_data.unwrap_or(self.user_data.get()));
     }
 
     fn claim(
@@ -250,9 +252,9 @@ impl Worker {
 
     pub(crate) fn call_error_handler(&self, key: EpKey) {
         let Some(ep) = self.state().core.endpoints.get(key).cloned() else { return };
-        if let Some(ErrorHandler { call, argument }) = ep.error_handler.get() {
+        if let Some(call) = ep.error_handler.get() {
             // SAFETY: the handler's maker vouched for it, and `ep` outlives a close within it.
-            unsafe { call(argument, Rc::as_ptr(&ep), ep.status.get()) };
+            unsafe { call(ep.user_data(), Rc::as_ptr(&ep), ep.status.get()) };
         }
     }
 }

@@ -95,6 +95,7 @@ impl Core {
     /// have taken effect. Without such accesses the peer need not answer, or even be there.
     pub(crate) fn flush_link(&mut self, key: LinkKey, ep: EpKey, request: Request) {
         fence(SeqCst);
+        request.keep_behind_others();
         let Some(link) = self.links.get_mut(key) else {
             return self.completions.finish(request, Status::OK);
         };

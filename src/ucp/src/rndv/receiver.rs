@@ -73,13 +73,16 @@ impl Core {
         (offer.slot != NONE).then(|| lane.claim(offer.slot as u32))?
     }
 
-    /// Makes an offer final. If its sender has cancelled it, answers it and returns false.
-    pub(crate) fn take_offer(&mut self, offer: &Offered) -> bool {
-        let taken = self.claim(offer).is_none_or(|claim| claim.take());
-        if !taken {
+    /// Whether an offer still stands; with `take`, its sender can no longer cancel it. One that was
+    /// cancelled is answered.
+    pub(crate) fn offer_stands(&mut self, offer: &Offered, take: bool) -> bool {
+        let stands = self
+            .claim(offer)
+            .is_none_or(|claim| if take { claim.take() } else { !claim.is_withdrawn() });
+        if !stands {
             self.decline(offer, Status::CANCELED);
         }
-        taken
+        stands
     }
 
     /// Ends the sender's operation with `status`.

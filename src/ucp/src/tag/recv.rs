@@ -96,7 +96,7 @@ impl Worker {
     pub fn tag_probe(&self, tag: u64, mask: u64, remove: bool) -> Option<(Info, Option<Probed>)> {
         self.with(|state| {
             let core = &mut state.core;
-            let place = core.find_unexpected(tag, mask)?;
+            let place = core.find_unexpected(tag, mask, remove)?;
             let info = core
                 .tags
                 .unexpected
@@ -128,7 +128,7 @@ impl Core {
 
     #[inline(never)]
     fn tag_recv(&mut self, tag: u64, mask: u64, receive: Receive, at_once: bool) {
-        let found = self.find_unexpected(tag, mask);
+        let found = self.find_unexpected(tag, mask, !at_once);
         let is_whole = |place: &u32| {
             self.tags.unexpected.get(*place).is_some_and(|(_, held)| held.offer().is_none())
         };
@@ -142,13 +142,12 @@ impl Core {
         }
     }
 
-    /// The oldest match. Once the user may know of an offer its sender cannot cancel it, and one
-    /// that was cancelled before is passed over.
-    fn find_unexpected(&mut self, tag: u64, mask: u64) -> Option<u32> {
+    /// The oldest match, passing over cancelled offers. With `take`, it can no longer be cancelled.
+    fn find_unexpected(&mut self, tag: u64, mask: u64, take: bool) -> Option<u32> {
         loop {
             let place = self.tags.unexpected.find(tag, mask, |_| true)?;
             match self.tags.unexpected.get(place)?.1.offer().copied() {
-                Some(offer) if !self.take_offer(&offer) => _ = self.take_unexpected(place),
+                Some(offer) if !self.offer_stands(&offer, take) => _ = self.take_unexpected(place),
                 _ => return Some(place),
             }
         }
@@ -284,8 +283,10 @@ impl Core {
         match self.tags.posted.find(tag) {
             None => self.hold(tag, offer.link, Content::Offer(Box::new(offer))),
             Some(place) => {
-                if let Some(receive) =
-                    self.take_offer(&offer).then(|| self.tags.posted.remove(place)).flatten()
+                if let Some(receive) = self
+                    .offer_stands(&offer, true)
+                    .then(|| self.tags.posted.remove(place))
+                    .flatten()
                 {
                     self.receive_offer(tag, offer, receive);
                 }

@@ -177,7 +177,7 @@ impl Worker {
         let handle = request.handle();
         start(&mut state, request);
         state.wake_for_chores();
-        match Completions::leave_call(handle) {
+        match state.core.completions.leave_call(handle) {
             None => Outcome::Pending(handle),
             Some(status)
                 if call.immediate == Immediate::Hidden && !Self::is_refusal(status, handle) =>
@@ -197,11 +197,6 @@ impl Worker {
     /// its call was never begun.
     fn is_refusal(status: Status, handle: Handle) -> bool {
         status.is_error() && handle.info() == crate::Info::default()
-    }
-
-    /// A request that the user passes back in as its own.
-    pub fn lend_request(&self) -> Handle {
-        self.with(|state| state.core.completions.lend(self))
     }
 }
 

@@ -8,9 +8,9 @@ use uct::Iface;
 use super::{State, Worker};
 use crate::core::Core;
 
-/// The most events that one call takes from each interface, so that it returns to its caller
+/// The most events and callbacks that one call takes from each interface, so that it returns to its caller
 /// however fast peers send.
-const BUDGET: u32 = 128;
+const BUDGET: u32 = 256;
 
 impl Worker {
     /// Does what can be done without waiting, and counts it.
@@ -33,22 +33,19 @@ impl Worker {
         loop {
             let mut state = self.state();
             let (iface, core) = parts(&mut state);
-            // An active message is handed over at once, so that one buffer serves them all.
-            let interrupted = loop {
-                let Some(event) = iface.poll(core) else { break false };
+            let event = if count < BUDGET { iface.poll(core) } else { None };
+            let is_last = event.is_none();
+            if let Some(event) = event {
                 core.on_event(event);
                 count += 1;
-                if count >= BUDGET || core.am.has_arrivals() {
-                    break count < BUDGET;
-                }
-            };
-            if core.completions.upcalls.is_empty() {
-                return count;
             }
-            drop(state);
-            let upcalls = self.make_upcalls();
-            if !interrupted {
-                return count + upcalls;
+            // A callback runs before the next message is matched, since it may post or cancel.
+            if !core.completions.upcalls.is_empty() {
+                drop(state);
+                count += self.make_upcalls();
+            }
+            if is_last {
+                return count;
             }
         }
     }

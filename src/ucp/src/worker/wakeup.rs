@@ -128,7 +128,9 @@ impl Worker {
             match poll(&mut [PollFd::new(&self.wakeup()?.epoll, PollFlags::IN)], None) {
                 Err(Errno::INTR) => {}
                 result => {
-                    return result.map(drop).map_err(|error| Error::os("waiting for events", error));
+                    return result
+                        .map(drop)
+                        .map_err(|error| Error::os("waiting for events", error));
                 }
             }
         }

@@ -188,6 +188,10 @@ impl Claim {
         self.channel.segment.slot(self.channel.sides.1, self.index)
     }
 
+    pub fn is_withdrawn(&self) -> bool {
+        self.slot().state.load(Relaxed) == WITHDRAWN
+    }
+
     /// Makes the offer final, so that it cannot be cancelled. False if it has been.
     pub fn take(&self) -> bool {
         matches!(
