@@ -44,11 +44,13 @@ def test_strangers_are_dropped_while_real_traffic_goes_on(scenarios, kind):
     assert outcome["grown_descriptors"] <= 0
 
 
-def test_a_handshake_with_a_wrong_secret_is_refused(scenarios, host):
+def test_a_wrong_or_replayed_handshake_is_refused_and_the_secret_never_travels(scenarios, host):
     # The mark and the port are strangers.c's. Its relay speaks IPv4 only.
     rule = "meta l4proto tcp meta mark != 1 redirect to :7000"
     host.configure("ip", "address", "flush", "dev", "lo", "to", "::1")
     chain = f"type nat hook output priority -100; {rule};"
     host.configure("nft", f"table inet faults {{ chain only {{ {chain} }}; }}")
-    # A secret of 16 bytes holds 9 windows of 8.
-    assert scenarios.run("wrong_secret", lane="tcp")["changed_bytes"] >= 9
+    outcome = scenarios.run("wrong_secret", lane="tcp")
+    assert outcome["proof_bytes"] >= 8
+    # The worker's public id travels. Its secret of 16 bytes would add 9 windows of 8.
+    assert outcome["address_windows"] < 9

@@ -196,11 +196,17 @@ CASE(strangers)
 
 /* The test redirects connections without this mark to the relay's port. */
 enum { DIRECT_MARK = 1, RELAY_PORT = 7000, WINDOW = 8 };
+static const size_t UNCHANGED = SIZE_MAX;
 
-struct recording {
+struct flow {
     unsigned char bytes[4096];
     size_t length;
-    size_t first_flight; /* what the client sent before it had heard anything */
+};
+
+struct recording {
+    struct flow said, answered;
+    size_t hello;     /* how much the client said before the first answer */
+    size_t handshake; /* and before the last */
 };
 
 static long deliveries;
@@ -212,14 +218,16 @@ static ucs_status_t count_delivery(void *arg, const void *header, size_t header_
     return UCS_OK;
 }
 
-static void send_one_message(struct peer *parent, void *arg)
+/* Sends one message, on a new connection, to each address that it is given. */
+static void be_relayed_client(struct peer *parent, void *arg)
 {
-    struct node node = node_open(FEATURES);
-    send_address(node.worker, parent);
-    ucp_ep_h ep = ep_open_to_sent_address(node.worker, parent, NULL);
-    CHECK_OK(WAIT(ucp_am_send_nbx(ep, 0, NULL, 0, "hello", 5, NO_PARAM)));
-    peer_barrier(parent);
-    node_close(&node);
+    for (bool again; peer_recv(parent, &again, sizeof(again)), again;) {
+        struct node node = node_open(FEATURES);
+        ucp_ep_h ep = ep_open_to_sent_address(node.worker, parent, NULL);
+        WAIT(ucp_am_send_nbx(ep, 0, NULL, 0, "hello", 5, NO_PARAM));
+        peer_barrier(parent);
+        node_close(&node);
+    }
 }
 
 static bool is_readable(int fd)
@@ -227,49 +235,70 @@ static bool is_readable(int fd)
     return poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, 0) > 0;
 }
 
-static bool relay_until_delivery(int client, int server, struct recording *recording)
+/* Passes on what has arrived, with the flow's byte `changed` altered. False once `from` is closed. */
+static bool pass_on(int from, int to, struct flow *flow, size_t changed)
 {
-    unsigned char answer[4096], *end = recording->bytes + recording->length;
-    ssize_t count = recv(client, end, sizeof(recording->bytes) - recording->length, MSG_DONTWAIT);
-    if (count > 0) {
-        CHECK_EQ(send(server, end, count, 0), count);
-        recording->length += count;
+    unsigned char *end = flow->bytes + flow->length;
+    ssize_t count = recv(from, end, sizeof(flow->bytes) - flow->length, MSG_DONTWAIT);
+    if (count <= 0) {
+        return count < 0 && errno == EAGAIN;
     }
-    if ((count = recv(server, answer, sizeof(answer), MSG_DONTWAIT)) > 0) {
-        CHECK_EQ(send(client, answer, count, 0), count);
-        recording->first_flight = recording->first_flight ?: recording->length;
+    if (changed >= flow->length && changed < flow->length + count) {
+        flow->bytes[changed] ^= 1;
     }
-    return deliveries;
+    flow->length += count;
+    send(to, end, count, MSG_NOSIGNAL);
+    return true;
 }
 
-static void record(struct recording *recording, const struct socket_name *worker_socket,
-                   ucp_worker_h worker, struct peer *peer)
+static bool relay_once(int client, int server, struct recording *recording, size_t changed)
+{
+    size_t answered = recording->answered.length;
+    bool open = pass_on(server, client, &recording->answered, UNCHANGED);
+    if (recording->answered.length > answered) {
+        recording->hello = recording->hello ?: recording->said.length;
+        recording->handshake = recording->said.length;
+    }
+    return open && pass_on(client, server, &recording->said, changed);
+}
+
+struct target {
+    ucp_worker_h worker;
+    struct socket_name socket;
+};
+
+/* Whether a client's message arrives through a relay that alters its byte `changed`. */
+static bool relay(struct target *target, struct peer *peer, struct recording *recording,
+                  size_t changed)
 {
     struct sockaddr_in name = {.sin_family = AF_INET, .sin_port = htons(RELAY_PORT)};
-    int relay = socket(AF_INET, SOCK_STREAM, 0);
-    CHECK_SYS(bind(relay, (struct sockaddr *)&name, sizeof(name)));
-    CHECK_SYS(listen(relay, 1));
-    send_address(worker, peer);
-    WAIT_UNTIL(is_readable(relay));
-    int client = accept(relay, NULL, NULL), server = dial(worker_socket, DIRECT_MARK);
-    WAIT_UNTIL(relay_until_delivery(client, server, recording));
-    recording->first_flight = recording->first_flight ?: recording->length;
-    peer_barrier(peer);
+    long before = deliveries;
+    int listener = socket(AF_INET, SOCK_STREAM, 0);
+    CHECK_SYS(setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)));
+    CHECK_SYS(bind(listener, (struct sockaddr *)&name, sizeof(name)));
+    CHECK_SYS(listen(listener, 1));
+    peer_send(peer, &(bool){true}, sizeof(bool));
+    send_address(target->worker, peer);
+    WAIT_UNTIL(is_readable(listener));
+    int client = accept(listener, NULL, NULL), server = dial(&target->socket, DIRECT_MARK);
+    /* The client gets no second try. */
+    close(listener);
+    WAIT_UNTIL(deliveries > before || !relay_once(client, server, recording, changed));
     close(server);
     close(client);
-    close(relay);
-    peer_join(peer);
+    peer_barrier(peer);
+    return deliveries > before;
 }
 
-/* Whether the message arrived before the connection was dropped. */
-static bool replay(const struct recording *recording, const struct socket_name *worker_socket)
+/* Whether the message arrives again before the connection is dropped. */
+static bool replay(struct target *target, const struct recording *recording)
 {
+    const struct flow *said = &recording->said;
     long before = deliveries;
-    int fd = dial(worker_socket, DIRECT_MARK);
-    send(fd, recording->bytes, recording->first_flight, MSG_NOSIGNAL);
+    int fd = dial(&target->socket, DIRECT_MARK);
+    send(fd, said->bytes, recording->hello, MSG_NOSIGNAL);
     WAIT_UNTIL(is_readable(fd) || deliveries > before);
-    send(fd, recording->bytes + recording->first_flight,
-         recording->length - recording->first_flight, MSG_NOSIGNAL);
+    send(fd, said->bytes + recording->hello, said->length - recording->hello, MSG_NOSIGNAL);
     WAIT_UNTIL(was_dropped(fd) || deliveries > before);
     close(fd);
     progress_for(0.005);
@@ -285,35 +314,44 @@ static bool looks_random(const unsigned char *window)
     return repeats <= 2;
 }
 
-/* Without knowing the wire: whatever in the handshake comes from the server's address, and is not
- * in the client's own, is the client's proof. The server must notice a change to any of it. */
+static size_t random_windows_on_the_wire(ucp_worker_h worker, const struct recording *recording)
+{
+    size_t length, count = 0;
+    unsigned char *address = worker_address(worker, &length);
+    for (unsigned char *window = address; window + WINDOW <= address + length; window++) {
+        count += looks_random(window) &&
+                 (memmem(recording->said.bytes, recording->said.length, window, WINDOW) ||
+                  memmem(recording->answered.bytes, recording->answered.length, window, WINDOW));
+    }
+    free(address);
+    return count;
+}
+
+/* Without knowing the wire: a client with a wrong secret is one whose handshake differs somewhere
+ * from the right one, and an eavesdropper can only repeat an earlier one. */
 CASE(wrong_secret)
 {
-    struct peer peer = peer_spawn(send_one_message, NULL);
+    struct peer peer = peer_spawn(be_relayed_client, NULL);
     struct node node = node_open(FEATURES);
     struct socket_name names[MAX_SOCKETS];
-    struct recording recording = {0};
-    size_t own_length, client_length, changed = 0;
-    void *own = worker_address(node.worker, &own_length);
-    void *client = peer_recv_blob(&peer, &client_length);
+    struct recording honest = {0};
+    free(worker_address(node.worker, NULL));
     set_am_handler(node.worker, 0, count_delivery, NULL);
     CHECK(own_listening_sockets(names) > 0 && names[0].address.ss_family != AF_UNIX);
-    record(&recording, &names[0], node.worker, &peer);
+    struct target target = {node.worker, names[0]};
 
-    CHECKF(replay(&recording, &names[0]), "even the unchanged handshake is refused");
-    for (size_t at = 0; at + WINDOW <= recording.first_flight; at++) {
-        const unsigned char *window = recording.bytes + at;
-        if (looks_random(window) && memmem(own, own_length, window, WINDOW) &&
-            !memmem(client, client_length, window, WINDOW)) {
-            struct recording forged = recording;
-            forged.bytes[at + WINDOW / 2] ^= 1;
-            CHECKF(!replay(&forged, &names[0]), "byte %zu is not checked", at + WINDOW / 2);
-            changed++;
-        }
+    CHECK(relay(&target, &peer, &honest, UNCHANGED));
+    figure("proof_bytes", honest.handshake - honest.hello);
+    figure("address_windows", random_windows_on_the_wire(node.worker, &honest));
+    CHECKF(!replay(&target, &honest), "a replayed handshake is accepted");
+    for (size_t at = 0; at < honest.handshake; at++) {
+        note("byte %zu changed", at);
+        CHECK(!relay(&target, &peer, &(struct recording){0}, at));
     }
-    CHECK(replay(&recording, &names[0]));
-    figure("changed_bytes", changed);
+    note("afterwards");
+    CHECK(relay(&target, &peer, &(struct recording){0}, UNCHANGED));
+    CHECK_EQ(deliveries, 2);
+    peer_send(&peer, &(bool){false}, sizeof(bool));
+    peer_join(&peer);
     node_close(&node);
-    free(client);
-    free(own);
 }
