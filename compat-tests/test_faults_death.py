@@ -26,7 +26,8 @@ def test_a_forked_child_does_not_hide_its_parents_death(scenarios, sleeping, sla
 
 
 def test_peer_error_mode_keeps_shared_memory_and_its_speed(scenarios, slack):
-    outcome = scenarios.run("error_mode_latency", valgrind=False)
+    # On a busy machine each message costs a time slice.
+    outcome = scenarios.run("error_mode_latency", messages=2000 // slack, valgrind=False)
     assert outcome.lanes == {"posix"}
     assert outcome["latency_ratio"] <= 1.1 * slack
 

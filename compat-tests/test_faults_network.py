@@ -145,7 +145,14 @@ def assert_explained(outcome):
     return line
 
 
-def test_a_peer_with_no_route_to_it_is_explained(scenarios, peer_host):
+def test_a_peer_beyond_the_only_loopback_device_is_explained(scenarios, peer_host):
+    ip(peer_host, *dangling_link("eth0"), "address add 10.1.0.2/24 dev eth0")
+    outcome = scenarios.run("unreachable", peer_host=peer_host.pid, valgrind=False)
+    assert "loopback" in assert_explained(outcome)
+
+
+def test_a_peer_with_no_route_to_it_is_explained(scenarios, host, peer_host):
+    ip(host, *dangling_link("eth0"), "address add 10.2.0.1/24 dev eth0")
     ip(peer_host, *dangling_link("eth0"), "address add 10.1.0.2/24 dev eth0")
     outcome = scenarios.run("unreachable", peer_host=peer_host.pid, valgrind=False)
     assert "10.1.0.2" in assert_explained(outcome)

@@ -141,7 +141,7 @@ static void spin_until_done(ucp_worker_h worker, struct op *op)
 static double time_round_trips(struct link *link, bool first)
 {
     double start = now();
-    for (int i = 0; i < 2000; i++) {
+    for (long i = 0, count = option_long("messages", 2000); i < count; i++) {
         uint64_t word = 0;
         struct op op;
         if (i % 2 == first) {
@@ -159,6 +159,7 @@ static int compare_doubles(const void *a, const void *b)
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
+/* Option: messages, in each timed round. */
 CASE(error_mode_latency)
 {
     struct peer peer = peer_fork();

@@ -5,6 +5,9 @@ enum { UNPRIVILEGED_USER = 54322, DATA_TAG = 1 };
 
 CASE(lone_worker)
 {
+    /* The code that measures and waits is paged in first, so that it does not count. */
+    resident_bytes();
+    progress_for(0.01);
     long before = resident_bytes();
     struct node node = node_open(FEATURES);
     free(worker_address(node.worker, NULL));
