@@ -163,6 +163,17 @@ static void refuse_atomic(ucp_ep_h ep, ucp_rkey_h rkey, uint64_t address)
     CHECK(UCS_STATUS_IS_ERR(WAIT(fetch_add(ep, address, rkey, &old, &(ucp_request_param_t){0}))));
 }
 
+/* An atomic that fetches nothing needs only the right to write. */
+static ucs_status_t add(ucp_ep_h ep, struct remote_region remote, uint64_t value)
+{
+    ucp_request_param_t param = {0};
+    with_datatype(&param, ucp_dt_make_contig(8));
+    ucs_status_t status =
+        WAIT(ucp_atomic_op_nbx(ep, UCP_ATOMIC_OP_ADD, &value, 1, remote.base, remote.rkey, &param));
+    ucs_status_t flushed = ep_flush(ep);
+    return status != UCS_OK ? status : flushed;
+}
+
 static void refuse_key(const void *key, void *ep)
 {
     CHECK_STATUS(ucp_ep_rkey_unpack(ep, key, &(ucp_rkey_h){0}), UCS_ERR_INVALID_PARAM);
@@ -227,6 +238,7 @@ CASE(read_only)
     refuse_put(link.ep, remote.rkey, remote.base, 8);
     refuse_put(link.ep, remote.rkey, remote.base, REGION_LENGTH);
     refuse_atomic(link.ep, remote.rkey, remote.base);
+    CHECK(UCS_STATUS_IS_ERR(add(link.ep, remote, 1)));
     get_start(link.ep, remote);
     finish(&link, &peer, remote.rkey);
 }
@@ -239,6 +251,7 @@ CASE(write_only)
     refuse_get(link.ep, remote.rkey, remote.base, 8);
     refuse_get(link.ep, remote.rkey, remote.base, REGION_LENGTH);
     refuse_atomic(link.ep, remote.rkey, remote.base);
+    CHECK_OK(add(link.ep, remote, 1));
     CHECK_OK(put(link.ep, remote.rkey, remote.base, REGION_LENGTH, SEED));
     finish(&link, &peer, remote.rkey);
 }

@@ -235,7 +235,7 @@ static bool is_readable(int fd)
     return poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, 0) > 0;
 }
 
-/* Passes on what has arrived, with the flow's byte `changed` altered. False once `from` is closed. */
+/* Passes on what has arrived, with byte `changed` altered. False once `from` is closed. */
 static bool pass_on(int from, int to, struct flow *flow, size_t changed)
 {
     unsigned char *end = flow->bytes + flow->length;
