@@ -1,0 +1,303 @@
+//! Two workers and a connection between them, driven from one thread.
+
+use std::{
+    io::Write,
+    os::fd::AsFd,
+    sync::{Arc, mpsc},
+    time::{Duration, Instant},
+};
+
+use rustix::event::{PollFd, PollFlags, poll};
+use ucs::{
+    Result, Status,
+    config::Config,
+    os::{host, service},
+};
+
+use crate::{
+    Connection, Destinations, Ep, Event, Gather, Iface, Ifaces, Lane, MAX_HEADER, Notice, Peer,
+    Purpose, Sent, Worker,
+    registry::{self, Device},
+};
+
+pub const DEADLINE: Duration = Duration::from_secs(60);
+const COOKIE: u64 = 0xc00c1e;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Transport {
+    Itself,
+    Posix,
+    Cma,
+    Tcp4,
+    Tcp6,
+}
+
+impl Transport {
+    pub fn is_tcp(self) -> bool {
+        matches!(self, Self::Tcp4 | Self::Tcp6)
+    }
+}
+
+/// Writes past the harness's capture, so that a passing run shows it too.
+pub fn skip(reason: &str) {
+    let thread = std::thread::current();
+    _ = writeln!(std::io::stderr(), "skipped {}: {reason}", thread.name().unwrap_or("a test"));
+}
+
+pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < DEADLINE, "waited in vain until {what}");
+        std::thread::yield_now();
+    }
+}
+
+pub fn pattern(seed: u8, length: usize) -> Vec<u8> {
+    // The period is a prime, so that a misplaced cell or page shows.
+    let period: Vec<_> = (0..4093_u32)
+        .map(|at| ((at + u32::from(seed)).wrapping_mul(0x9e37_79b9) >> 24) as u8)
+        .take(length)
+        .collect();
+    let mut bytes = period.repeat(length.div_ceil(4093));
+    bytes.truncate(length);
+    bytes
+}
+
+/// A payload in pieces whose sizes repeat.
+pub struct Pieces<'a> {
+    bytes: &'a [u8],
+    sizes: std::iter::Cycle<std::slice::Iter<'a, usize>>,
+    left_in_piece: usize,
+}
+
+impl<'a> Pieces<'a> {
+    pub fn new(bytes: &'a [u8], sizes: &'a [usize]) -> Self {
+        Self { bytes, sizes: sizes.iter().cycle(), left_in_piece: 0 }
+    }
+}
+
+impl Gather for Pieces<'_> {
+    fn remaining(&self) -> usize {
+        self.bytes.len()
+    }
+
+    fn chunk(&mut self) -> &[u8] {
+        if self.left_in_piece == 0 {
+            self.left_in_piece = self.bytes.len().min(*self.sizes.next().unwrap());
+        }
+        &self.bytes[..self.left_in_piece]
+    }
+
+    fn advance(&mut self, length: usize) {
+        self.left_in_piece -= length;
+        self.bytes = &self.bytes[length..];
+    }
+}
+
+/// Puts messages together again, and checks the rules of [`Event`].
+#[derive(Default)]
+pub struct Inbox {
+    pub messages: Vec<(u8, Vec<u8>)>,
+    pub lost: Option<Status>,
+    /// Whether to offer [`Destinations`], and how many bytes came that way.
+    pub in_place: bool,
+    pub placed: usize,
+    /// The message that is arriving, and how much of it has.
+    partial: Option<(u8, Vec<u8>)>,
+    filled: usize,
+}
+
+impl Inbox {
+    fn drain(&mut self, iface: &mut impl Iface) {
+        while let Some(event) = iface.poll(self) {
+            assert_eq!(self.lost, None, "an event followed the loss");
+            match event {
+                Event::Message { cookie: COOKIE, id, data, remaining } => {
+                    assert!(remaining == 0 || data.len() >= MAX_HEADER, "the header was cut");
+                    let cut_short = self.partial.replace((id, vec![0; data.len() + remaining]));
+                    assert!(cut_short.is_none(), "a message began within another");
+                    self.append(data);
+                }
+                Event::Data { cookie: COOKIE, data } => self.append(data),
+                Event::Placed { cookie: COOKIE, length } => {
+                    self.placed += length;
+                    self.filled += length;
+                }
+                Event::Lost { cookie: COOKIE, status } => self.lost = Some(status),
+                event => panic!("a foreign cookie in {event:?}"),
+            }
+            if let Some(whole) = self.partial.take_if(|(_, bytes)| bytes.len() == self.filled) {
+                self.messages.push(whole);
+                self.filled = 0;
+            }
+        }
+    }
+
+    fn room(&mut self) -> &mut [u8] {
+        &mut self.partial.as_mut().expect("no message has begun").1[self.filled..]
+    }
+
+    fn append(&mut self, data: &[u8]) {
+        self.room()[..data.len()].copy_from_slice(data);
+        self.filled += data.len();
+    }
+}
+
+impl Destinations for Inbox {
+    fn fill<T>(&mut self, cookie: u64, read: impl FnOnce(&mut [u8]) -> T) -> T {
+        assert_eq!(cookie, COOKIE);
+        read(if self.in_place { self.room() } else { &mut [] })
+    }
+}
+
+pub struct Node {
+    pub lane: Option<Lane>,
+    pub ifaces: Ifaces,
+    pub worker: Arc<Worker>,
+    pub inbox: Inbox,
+}
+
+impl Node {
+    /// `None` if this machine lacks the transport.
+    pub fn new(transport: Transport) -> Option<Self> {
+        let tls = match transport {
+            Transport::Itself => "self",
+            Transport::Posix => "posix",
+            Transport::Cma => "posix,cma",
+            Transport::Tcp4 | Transport::Tcp6 => "tcp",
+        };
+        let mut config = Config::default();
+        for (name, value) in [
+            ("TLS", tls),
+            ("NET_DEVICES", "lo"),
+            ("RUCX_SHM_DIRS", ""),
+            // Keeps a full lane small.
+            ("TCP_SNDBUF", "128K"),
+            ("TCP_RCVBUF", "128K"),
+        ] {
+            config.modify(name, value).unwrap();
+        }
+        let worker = Worker::new(Arc::new(config.settings().clone()), true).unwrap();
+        let (mut ifaces, ipv6) = (Ifaces::new(&worker).unwrap(), transport == Transport::Tcp6);
+        for mut resource in registry::select(&worker.settings).unwrap() {
+            resource.devices.retain(|device| match device {
+                Device::Net(interface) => interface.address.is_ipv6() == ipv6,
+                Device::Memory => true,
+            });
+            if ipv6 && resource.devices.is_empty() {
+                skip("the loopback device has no IPv6 address");
+                return None;
+            }
+            ifaces.iface_open(&resource).unwrap();
+        }
+        Some(Self { lane: None, ifaces, worker, inbox: Inbox::default() })
+    }
+
+    pub fn peer(&self) -> Peer {
+        let ports = self.ifaces.ports.iter().map(|port| (port.tl().id, port.address().unwrap()));
+        Peer {
+            identity: self.worker.identity,
+            machine: host::machine_id(),
+            label: "test".into(),
+            ports: ports.collect(),
+        }
+    }
+
+    fn attach(&mut self, connection: Connection) {
+        self.lane = Some(self.ifaces.attach(connection, COOKIE).unwrap());
+    }
+
+    pub fn poll(&mut self) -> &Inbox {
+        self.inbox.drain(&mut self.ifaces.sm);
+        self.inbox.drain(&mut self.ifaces.tcp);
+        &self.inbox
+    }
+
+    pub fn lie_down(&mut self) {
+        until("the worker may sleep", || {
+            self.poll();
+            self.worker.waker.as_ref().unwrap().clear();
+            self.ifaces.arm() && !self.is_woken(Duration::ZERO)
+        });
+    }
+
+    pub fn is_woken(&self, patience: Duration) -> bool {
+        let waker = self.worker.waker.as_ref().unwrap().as_fd();
+        let ready = self.ifaces.tcp.with_epoll(|sockets| {
+            let mut both =
+                [PollFd::new(&waker, PollFlags::IN), PollFd::new(&sockets, PollFlags::IN)];
+            poll(&mut both, Some(&patience.try_into().unwrap())).unwrap()
+        });
+        ready.unwrap() > 0
+    }
+}
+
+pub fn dial(from: &Node, to: Peer) -> Result<Connection> {
+    let (port, (sender, receiver)) = (from.ifaces.ports[0].clone(), mpsc::channel());
+    port.check(&to)?;
+    let attempt = port.dial(Arc::new(to), Purpose::Private(7));
+    let _task = service::spawn(async move { _ = sender.send(attempt.await) })?;
+    receiver.recv_timeout(DEADLINE).expect("the dial hangs")
+}
+
+pub struct Rig {
+    pub transport: Transport,
+    /// The sender first and the receiver last. With `self` they are one.
+    pub nodes: Vec<Node>,
+}
+
+impl Rig {
+    pub fn connect(transport: Transport) -> Option<Self> {
+        let count = if transport == Transport::Itself { 1 } else { 2 };
+        let nodes = (0..count).map(|_| Node::new(transport)).collect::<Option<_>>()?;
+        let mut rig = Self { transport, nodes };
+        let peer = rig.receiver().peer();
+        let connection = dial(&rig.nodes[0], peer).unwrap();
+        rig.nodes[0].attach(connection);
+        if let [dialer, acceptor] = &mut rig.nodes[..] {
+            let Some(Notice::Accepted { peer, purpose, connection }) =
+                acceptor.worker.take_mail(DEADLINE).pop()
+            else {
+                panic!("the acceptor was not told");
+            };
+            assert_eq!((peer, purpose), (dialer.worker.identity.id, Purpose::Private(7)));
+            acceptor.attach(connection);
+        }
+        if let Lane::Tcp(lane) = rig.lane() {
+            assert_eq!(lane.local_ip().unwrap().is_ipv6(), transport == Transport::Tcp6);
+        }
+        Some(rig)
+    }
+
+    pub fn lane(&mut self) -> &mut Lane {
+        self.nodes[0].lane.as_mut().unwrap()
+    }
+
+    pub fn receiver(&mut self) -> &mut Node {
+        self.nodes.last_mut().unwrap()
+    }
+
+    /// Sends a message. The receiver polls only while the lane is blocked.
+    pub fn send(&mut self, id: u8, header: &[u8], payload: &mut impl Gather) {
+        until("the lane takes the message", || {
+            let blocked = self.lane().send(id, header, payload) == Sent::Blocked;
+            if blocked {
+                self.receiver().poll();
+            }
+            !blocked
+        });
+        assert_eq!(payload.remaining(), 0);
+    }
+
+    /// Flushes, and checks that exactly these messages have come since the last call.
+    pub fn expect(&mut self, expected: &[(u8, Vec<u8>)]) {
+        until("the messages arrive", || {
+            self.lane().flush() & (self.receiver().poll().messages.len() >= expected.len())
+        });
+        let messages = std::mem::take(&mut self.receiver().inbox.messages);
+        assert_eq!(messages.len(), expected.len());
+        for (index, (got, sent)) in messages.iter().zip(expected).enumerate() {
+            assert!(got == sent, "message {index}, of {} bytes, differs", sent.1.len());
+        }
+    }
+}
