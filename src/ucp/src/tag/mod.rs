@@ -7,6 +7,8 @@ mod list;
 mod posted;
 mod recv;
 mod send;
+#[cfg(test)]
+mod tests;
 mod unexpected;
 
 pub use self::recv::Probed;
