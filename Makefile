@@ -114,7 +114,7 @@ bench: clients all ## Compare with UCX 1.22; options go in BENCH_ARGS
 	$(TOOLS)/python benches/run.py $(BENCH_ARGS)
 
 microbench: ## Time the in-process parts
-	$(CARGO) bench --locked --workspace
+	$(CARGO) bench --locked -p rucx-ucp --bench micro
 
 fuzz: ## Fuzz the parsers; options go in FUZZ_ARGS
 	fuzz/run $(FUZZ_ARGS)
