@@ -14,6 +14,8 @@ mod buffer;
 mod context;
 mod core;
 mod endpoint;
+#[cfg(fuzzing)]
+pub mod fuzz;
 mod info;
 mod link;
 mod listener;

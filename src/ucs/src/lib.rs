@@ -2,6 +2,8 @@
 
 pub mod config;
 mod copy;
+#[cfg(fuzzing)]
+pub mod fuzz;
 pub mod lock;
 pub mod log;
 pub mod os;

@@ -8,6 +8,8 @@ mod acceptor;
 mod api;
 #[cfg(all(test, not(loom)))]
 mod conformance;
+#[cfg(fuzzing)]
+pub mod fuzz;
 mod handshake;
 mod lane;
 pub mod registry;

@@ -36,7 +36,7 @@ impl Socket {
         socket_with(family, SocketType::STREAM, FLAGS, None).map(Self::own)
     }
 
-    fn own(fd: OwnedFd) -> Self {
+    pub fn own(fd: OwnedFd) -> Self {
         fork::keep_from_children(fd.as_raw_fd());
         Self(fd)
     }

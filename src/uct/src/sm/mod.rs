@@ -9,6 +9,8 @@ mod channel;
 pub(crate) mod cma;
 mod depot;
 mod ep;
+#[cfg(fuzzing)]
+pub(crate) mod fuzz;
 mod iface;
 mod local;
 #[cfg(all(test, loom))]

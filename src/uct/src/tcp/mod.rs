@@ -7,6 +7,10 @@ pub(crate) mod address;
 pub mod cm;
 mod ep;
 pub(crate) mod frames;
+#[cfg(all(test, not(loom)))]
+mod frames_tests;
+#[cfg(fuzzing)]
+pub(crate) mod fuzz;
 mod iface;
 mod port;
 mod stream;

@@ -90,7 +90,7 @@ pub struct Connection {
     pub(super) session: u64,
     /// Whether both ends are on one host, where packets pass no wire.
     pub(super) loopback: bool,
-    timed_out: AtomicBool,
+    pub(super) timed_out: AtomicBool,
 }
 
 impl Connection {

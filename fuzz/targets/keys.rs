@@ -1,0 +1,7 @@
+//! Remote keys.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    ucp::fuzz::key(bytes);
+});
