@@ -1,5 +1,5 @@
 //! The frame of every export: an error becomes one line on stderr and a status, and no panic
-//! reaches C.
+//! reaches C. The quickest paths of a few exports come before it; they call nothing that panics.
 
 use std::{
     ffi::c_void,

@@ -2,7 +2,7 @@
 
 use std::mem::transmute;
 
-use ::ucp::{AmHandler, AmOptions, AmParam, Outcome, Protocol};
+use ::ucp::{AmHandler, AmOptions, AmParam, MAX_AM_HEADER, Outcome, Protocol};
 
 use super::*;
 
@@ -19,8 +19,34 @@ fn checked_id(id: c_uint) -> Result<u16> {
         .map_err(|_| invalid(format_args!("the id {id} is over the limit of {}", u16::MAX)))
 }
 
+#[inline(always)]
+fn options(id: u16, flags: u32) -> Option<AmOptions> {
+    let protocol = match flags & (UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_RNDV) {
+        0 => Protocol::BySize,
+        UCP_AM_SEND_FLAG_EAGER => Protocol::Eager,
+        UCP_AM_SEND_FLAG_RNDV => Protocol::Rendezvous,
+        _ => return None,
+    };
+    Some(AmOptions { id, reply: flags & UCP_AM_SEND_FLAG_REPLY != 0, protocol })
+}
+
+/// # Safety
+/// `header` is null, or `length` bytes there are readable.
+#[inline(always)]
+unsafe fn header_bytes<'a>(header: *const c_void, length: usize) -> Option<&'a [u8]> {
+    match length {
+        0 => Some(&[]),
+        // SAFETY: as the caller vouches.
+        1..=MAX_AM_HEADER if !header.is_null() => {
+            Some(unsafe { std::slice::from_raw_parts(header.cast(), length) })
+        }
+        _ => None,
+    }
+}
+
 /// Sets the function for active messages with one id; a NULL function removes it. It gets whole
-/// messages, and may keep any message's data by returning `UCS_INPROGRESS`.
+/// messages. With `UCP_AM_FLAG_PERSISTENT_DATA` it may keep any by returning `UCS_INPROGRESS`;
+/// without, only those whose `recv_attr` says so.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_set_am_recv_handler(
     worker: ucp_worker_h,
@@ -34,10 +60,12 @@ pub unsafe extern "C" fn ucp_worker_set_am_recv_handler(
         let call = required(field!(param, UCP_AM_HANDLER_PARAM_FIELD_CB, cb), "callback")?;
         let argument =
             field!(param, UCP_AM_HANDLER_PARAM_FIELD_ARG, arg).unwrap_or(ptr::null_mut());
+        let keeps_data = field!(param, UCP_AM_HANDLER_PARAM_FIELD_FLAGS, flags)
+            .is_some_and(|flags| flags & UCP_AM_FLAG_PERSISTENT_DATA != 0);
         worker.set_am_handler(
             id,
             transmute::<ucp_am_recv_callback_t, Option<_>>(call)
-                .map(|call| AmHandler::new(call, argument)),
+                .map(|call| AmHandler::new(call, argument, keeps_data)),
         );
         Ok(UCS_OK)
     })
@@ -55,34 +83,42 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
     count: usize,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
+    // SAFETY: as in `am_send_in_full`.
+    unsafe {
+        if let Some((params, data)) = Params::plain_bytes(param, buffer, count)
+            && let (Some(ep), Ok(id)) = (peek(ep), id.try_into())
+            && let Some(options) = options(id, params.flags().unwrap_or(0))
+            && let Some(header) = header_bytes(header, header_length)
+            && ep.am_send_short(options, header, data)
+        {
+            return ptr::null_mut();
+        }
+        am_send_in_full(ep, id, header, header_length, buffer, count, param)
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn am_send_in_full(
+    ep: ucp_ep_h,
+    id: c_uint,
+    header: *const c_void,
+    header_length: usize,
+    buffer: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
     // SAFETY: the handle is live, the parameters are valid, and the buffer lasts until completion.
     guard("ucp_am_send_nbx", || unsafe {
         let (ep, params) = (object(ep)?, Params::new(param)?);
         need(ep.worker().features.am, "AM")?;
-        let flags = params.flags().unwrap_or(0);
-        let protocol = match flags & (UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_RNDV) {
-            0 => Protocol::BySize,
-            UCP_AM_SEND_FLAG_EAGER => Protocol::Eager,
-            UCP_AM_SEND_FLAG_RNDV => Protocol::Rendezvous,
-            _ => {
-                return Err(invalid(
-                    "the flags ask for both the eager and the rendezvous protocol",
-                ));
-            }
-        };
-        let options =
-            AmOptions { id: checked_id(id)?, reply: flags & UCP_AM_SEND_FLAG_REPLY != 0, protocol };
-        if header_length > ::ucp::MAX_AM_HEADER {
-            return Err(invalid(format_args!(
-                "a header of {header_length} bytes is over the limit of {}",
-                ::ucp::MAX_AM_HEADER
-            )));
-        }
-        let header = if header_length == 0 {
-            &[]
-        } else {
-            std::slice::from_raw_parts(present(header, "the header")?.cast(), header_length)
-        };
+        let options = options(checked_id(id)?, params.flags().unwrap_or(0)).ok_or_else(|| {
+            invalid("the flags ask for both the eager and the rendezvous protocol")
+        })?;
+        let header = header_bytes(header, header_length).ok_or_else(|| {
+            invalid(format_args!(
+                "a header of {header_length} bytes is NULL or over the limit of {MAX_AM_HEADER}"
+            ))
+        })?;
         let buffer = params.buffer(ep.worker(), buffer, count, Direction::Out)?;
         Ok(result(ep.am_send(options, header, buffer, &params.call(Shape::Send))))
     })

@@ -20,13 +20,15 @@ pub fn invalid(cause: impl Display) -> Error {
     Status::INVALID_PARAM.because(cause)
 }
 
+#[cold]
+#[inline(never)]
+fn is_null(name: &str) -> Error {
+    invalid(format_args!("{name} is NULL"))
+}
+
 #[inline(always)]
 pub fn present<T>(pointer: *const T, name: &str) -> Result<*mut T> {
-    if pointer.is_null() {
-        Err(invalid(format_args!("{name} is NULL")))
-    } else {
-        Ok(pointer.cast_mut())
-    }
+    if pointer.is_null() { Err(is_null(name)) } else { Ok(pointer.cast_mut()) }
 }
 
 /// The value of a field that the call cannot do without.
@@ -34,13 +36,15 @@ pub fn required<T>(value: Option<T>, name: &str) -> Result<T> {
     value.ok_or_else(|| invalid(format_args!("the parameters have no {name}")))
 }
 
+#[cold]
+#[inline(never)]
+fn lacks(feature: &str) -> Error {
+    invalid(format_args!("the context was created without UCP_FEATURE_{feature}"))
+}
+
 #[inline(always)]
 pub fn need(feature: bool, name: &str) -> Result<()> {
-    if feature {
-        Ok(())
-    } else {
-        Err(invalid(format_args!("the context was created without UCP_FEATURE_{name}")))
-    }
+    if feature { Ok(()) } else { Err(lacks(name)) }
 }
 
 /// A C handle, and what it points to.
@@ -72,8 +76,7 @@ handles! {
 
 #[inline(always)]
 pub fn pointer<H: CHandle>(handle: *const H) -> Result<NonNull<H::Object>> {
-    NonNull::new(handle.cast_mut().cast())
-        .ok_or_else(|| invalid(format_args!("{} is NULL", H::NAME)))
+    NonNull::new(handle.cast_mut().cast()).ok_or_else(|| is_null(H::NAME))
 }
 
 /// # Safety
@@ -82,6 +85,16 @@ pub fn pointer<H: CHandle>(handle: *const H) -> Result<NonNull<H::Object>> {
 pub unsafe fn object<'a, H: CHandle>(handle: *const H) -> Result<&'a H::Object> {
     // SAFETY: as the caller vouches.
     pointer(handle).map(|object| unsafe { object.as_ref() })
+}
+
+/// The same with no word of a null handle, for the quickest paths.
+///
+/// # Safety
+/// As for [`object`].
+#[inline(always)]
+pub unsafe fn peek<'a, H: CHandle>(handle: *const H) -> Option<&'a H::Object> {
+    // SAFETY: as the caller vouches.
+    unsafe { handle.cast::<H::Object>().as_ref() }
 }
 
 pub fn give<H: CHandle>(object: Box<H::Object>) -> *mut H {

@@ -102,6 +102,53 @@ impl Params {
         }
     }
 
+    /// The parameters and the length of a contiguous host buffer, if they ask for nothing special
+    /// and none of `unwanted`. The quickest paths start here; whatever they turn down, errors
+    /// included, is done again in full.
+    ///
+    /// # Safety
+    /// As for [`Self::new`].
+    #[inline(always)]
+    pub unsafe fn plain(
+        raw: *const ucp_request_param_t,
+        address: *const c_void,
+        count: usize,
+        unwanted: u32,
+    ) -> Option<(Self, usize)> {
+        if raw.is_null() || address.is_null() {
+            return None;
+        }
+        // SAFETY: every version starts with the mask.
+        let params = Self { raw, mask: unsafe { (*raw).op_attr_mask } };
+        if params.has(unwanted | UCP_OP_ATTR_FIELD_MEMH)
+            || params.memory_type().is_some_and(|kind| kind != UCS_MEMORY_TYPE_HOST)
+        {
+            return None;
+        }
+        let datatype = params.datatype().unwrap_or(BYTE);
+        // Within these bounds the product needs no check.
+        let is_plain = (count as u64) < 1 << 31
+            && datatype & !(0x1fff << UCP_DATATYPE_SHIFT) == UCP_DATATYPE_CONTIG;
+        is_plain.then(|| (params, count * (datatype >> UCP_DATATYPE_SHIFT) as usize))
+    }
+
+    /// The same for a send that may end without a request, with its bytes.
+    ///
+    /// # Safety
+    /// As for [`Self::new`], and the buffer is readable.
+    #[inline(always)]
+    pub unsafe fn plain_bytes<'a>(
+        raw: *const ucp_request_param_t,
+        address: *const c_void,
+        count: usize,
+    ) -> Option<(Self, &'a [u8])> {
+        // SAFETY: as the caller vouches.
+        unsafe {
+            Self::plain(raw, address, count, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+                .map(|(params, length)| (params, slice::from_raw_parts(address.cast(), length)))
+        }
+    }
+
     /// The length of a contiguous host buffer that needs no further thought.
     #[inline(always)]
     pub fn plain_length(self, address: *const c_void, count: usize) -> Option<usize> {

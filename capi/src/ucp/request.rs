@@ -10,11 +10,17 @@ pub(super) const MAX_DEBUG_STRING: usize = 128;
 /// `request` is null, or a request that has not been freed.
 #[inline(always)]
 pub(super) unsafe fn handle(request: *mut c_void) -> Result<Handle> {
-    match NonNull::new(request).filter(|request| request.addr().get() < UCS_ERR_LAST.0 as usize) {
-        // SAFETY: as the caller vouches.
-        Some(request) => Ok(unsafe { Handle::from_user(request) }),
-        None => Err(invalid("the request is NULL or an error status")),
-    }
+    // SAFETY: as the caller vouches.
+    unsafe { is_request(request) }.ok_or_else(|| invalid("the request is NULL or an error status"))
+}
+
+/// # Safety
+/// As for [`handle`].
+#[inline(always)]
+unsafe fn is_request(request: *mut c_void) -> Option<Handle> {
+    // SAFETY: as the caller vouches. Error statuses are negative, as no address of a process is.
+    (request.addr() as isize > 0)
+        .then(|| unsafe { Handle::from_user(NonNull::new_unchecked(request)) })
 }
 
 /// `UCS_INPROGRESS`, or the status with which a request has completed.
@@ -100,6 +106,17 @@ pub unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, request: *mut 
 /// Lets go of a request. An operation that has not completed goes on, without its callback.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
+    // SAFETY: as in `request_free_in_full`.
+    unsafe {
+        if is_request(request).is_some_and(Handle::free_at_once) {
+            return;
+        }
+        request_free_in_full(request);
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn request_free_in_full(request: *mut c_void) {
     // SAFETY: the caller gives the request up.
     guard("ucp_request_free", || unsafe { handle(request) }.map(|handle| handle.release(false)));
 }

@@ -115,6 +115,27 @@ pub unsafe extern "C" fn ucp_put_nbx(
     rkey: ucp_rkey_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
+    // SAFETY: as in `put_in_full`.
+    unsafe {
+        if let Some((_, bytes)) = Params::plain_bytes(param, buffer, count)
+            && let (Some(ep), Some(key)) = (peek(ep), peek(rkey))
+            && ep.put_mapped(bytes, remote_addr, key)
+        {
+            return ptr::null_mut();
+        }
+        put_in_full(ep, buffer, count, remote_addr, rkey, param)
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn put_in_full(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
     // SAFETY: the handles are live, the parameters are valid, and the buffer lasts until completion.
     guard("ucp_put_nbx", || unsafe {
         let (ep, params) = (object(ep)?, Params::new(param)?);
@@ -130,6 +151,27 @@ pub unsafe extern "C" fn ucp_put_nbx(
 /// Reads from a peer's mapped memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_get_nbx(
+    ep: ucp_ep_h,
+    buffer: *mut c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: as in `get_in_full`.
+    unsafe {
+        if let Some((_, length)) = Params::plain(param, buffer, count, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+            && let (Some(ep), Some(key)) = (peek(ep), peek(rkey))
+            && ep.get_mapped(buffer.cast(), length, remote_addr, key)
+        {
+            return ptr::null_mut();
+        }
+        get_in_full(ep, buffer, count, remote_addr, rkey, param)
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn get_in_full(
     ep: ucp_ep_h,
     buffer: *mut c_void,
     count: usize,
@@ -207,6 +249,19 @@ impl AtomicCall {
     }
 }
 
+#[inline(always)]
+fn atomic_op(opcode: ucp_atomic_op_t) -> Option<AtomicOp> {
+    Some(match opcode {
+        UCP_ATOMIC_OP_ADD => AtomicOp::Add,
+        UCP_ATOMIC_OP_SWAP => AtomicOp::Swap,
+        UCP_ATOMIC_OP_CSWAP => AtomicOp::CompareSwap,
+        UCP_ATOMIC_OP_AND => AtomicOp::And,
+        UCP_ATOMIC_OP_OR => AtomicOp::Or,
+        UCP_ATOMIC_OP_XOR => AtomicOp::Xor,
+        _ => return None,
+    })
+}
+
 /// Operates atomically on an aligned word of a peer's mapped memory. `param->datatype` gives the
 /// width, 4 or 8 bytes, and `count` is 1. `param->reply_buffer`, which the swaps need, gets the old
 /// value; a compare-and-swap compares with `buffer` and stores what the reply buffer held.
@@ -220,18 +275,42 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
     rkey: ucp_rkey_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
+    // SAFETY: as in `atomic_op_in_full`.
+    unsafe {
+        if let Some((params, 8)) = Params::plain(param, buffer, count, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+            && let (Some(ep), Some(key), Some(op), 1) =
+                (peek(ep), peek(rkey), atomic_op(opcode), count)
+            && let Some(reply) =
+                params.reply_buffer().and_then(NonNull::new).map(NonNull::cast::<u64>)
+            && let swap = (if op == AtomicOp::CompareSwap { reply.read_unaligned() } else { 0 })
+            && let Some(old) = ep.atomic_mapped(
+                Atomic { op, wide: true, operand: read_word(buffer, 8), swap },
+                remote_addr,
+                key,
+            )
+        {
+            reply.write_unaligned(old);
+            return ptr::null_mut();
+        }
+        atomic_op_in_full(ep, opcode, buffer, count, remote_addr, rkey, param)
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn atomic_op_in_full(
+    ep: ucp_ep_h,
+    opcode: ucp_atomic_op_t,
+    buffer: *const c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
     // SAFETY: the handles are live, the parameters are valid, and the buffers have the width.
     guard("ucp_atomic_op_nbx", || unsafe {
         let (ep, params) = (object(ep)?, Params::new(param)?);
-        let op = match opcode {
-            UCP_ATOMIC_OP_ADD => AtomicOp::Add,
-            UCP_ATOMIC_OP_SWAP => AtomicOp::Swap,
-            UCP_ATOMIC_OP_CSWAP => AtomicOp::CompareSwap,
-            UCP_ATOMIC_OP_AND => AtomicOp::And,
-            UCP_ATOMIC_OP_OR => AtomicOp::Or,
-            UCP_ATOMIC_OP_XOR => AtomicOp::Xor,
-            _ => return Err(invalid(format_args!("there is no atomic operation {opcode}"))),
-        };
+        let op = atomic_op(opcode)
+            .ok_or_else(|| invalid(format_args!("there is no atomic operation {opcode}")))?;
         let width = params.datatype().filter(|datatype| {
             datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_CONTIG && count == 1
         });

@@ -12,6 +12,25 @@ pub unsafe extern "C" fn ucp_stream_send_nbx(
     count: usize,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
+    // SAFETY: as in `stream_send_in_full`.
+    unsafe {
+        if let Some((_, bytes)) = Params::plain_bytes(param, buffer, count)
+            && let Some(ep) = peek(ep)
+            && ep.stream_send_short(bytes)
+        {
+            return ptr::null_mut();
+        }
+        stream_send_in_full(ep, buffer, count, param)
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn stream_send_in_full(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
     // SAFETY: the handle is live, the parameters are valid, and the buffer lasts until completion.
     guard("ucp_stream_send_nbx", || unsafe {
         let (ep, params) = (object(ep)?, Params::new(param)?);

@@ -75,6 +75,26 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
     tag: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
+    // SAFETY: as in `tag_send_in_full`.
+    unsafe {
+        if let Some((_, bytes)) = Params::plain_bytes(param, buffer, count)
+            && let Some(ep) = peek(ep)
+            && ep.tag_send_short(tag, bytes)
+        {
+            return ptr::null_mut();
+        }
+        tag_send_in_full(ep, buffer, count, tag, param)
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn tag_send_in_full(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
     // SAFETY: the handle is live, the parameters are valid, and the buffer lasts until completion.
     guard("ucp_tag_send_nbx", || unsafe {
         let params = Params::new(param)?;
@@ -105,6 +125,29 @@ pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
 /// that does not fit gives `UCS_ERR_MESSAGE_TRUNCATED`, with its tag and full length.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_tag_recv_nbx(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    tag_mask: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: as in `tag_recv_in_full`.
+    unsafe {
+        if let Some((params, length)) =
+            Params::plain(param, buffer, count, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+            && let Some(worker) = peek(worker)
+            && let Some(request) =
+                worker.try_tag_recv(tag, tag_mask, buffer.cast(), length, &params.call(Shape::Tag))
+        {
+            return request.user_area();
+        }
+        tag_recv_in_full(worker, buffer, count, tag, tag_mask, param)
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn tag_recv_in_full(
     worker: ucp_worker_h,
     buffer: *mut c_void,
     count: usize,

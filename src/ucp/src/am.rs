@@ -1,7 +1,7 @@
 //! Active messages: a header and data, handed to a function that the receiver has registered.
 //!
-//! A message is copied out of the transport before its handler runs. The handler may therefore
-//! keep the data, or call progress, and a peer cannot change what it is looking at.
+//! A message that lies in one record of a ring is shown to its handler there. Any other is copied
+//! first, as is every message for a handler that has asked to be able to keep the data.
 
 use std::{collections::VecDeque, ffi::c_void, mem, ptr, rc::Rc};
 
@@ -14,7 +14,7 @@ use crate::{
     core::Core,
     endpoint::EpKey,
     link::{Body, Link, LinkKey, Sink},
-    message::Message,
+    message::{ACTIVE, Message},
     rndv::Offered,
     upcall::Upcall,
 };
@@ -51,19 +51,71 @@ enum Generation {
 
 /// The user's function for one id. It answers `INPROGRESS` to keep the data.
 #[derive(Clone, Copy)]
-pub struct AmHandler(Generation, Opaque);
+pub struct AmHandler {
+    call: Generation,
+    argument: Opaque,
+    keeps_data: bool,
+}
 
 impl AmHandler {
     /// # Safety
     /// `call` accepts `argument` for as long as it is registered.
-    pub unsafe fn new(call: NewHandler, argument: Opaque) -> Self {
-        Self(Generation::New(call), argument)
+    pub unsafe fn new(call: NewHandler, argument: Opaque, keeps_data: bool) -> Self {
+        Self { call: Generation::New(call), argument, keeps_data }
     }
 
     /// # Safety
     /// As for [`Self::new`].
     pub unsafe fn old(call: OldHandler, argument: Opaque) -> Self {
-        Self(Generation::Old(call), argument)
+        Self { call: Generation::Old(call), argument, keeps_data: false }
+    }
+}
+
+/// One call of a handler.
+pub(crate) struct Visit {
+    handler: AmHandler,
+    /// The header lies just before the data.
+    header: usize,
+    data: *mut u8,
+    length: usize,
+    attributes: u64,
+    reply: *const Endpoint,
+}
+
+impl Visit {
+    /// # Safety
+    /// The header and the data last for the call.
+    #[inline(always)]
+    pub unsafe fn call(self) -> Status {
+        let Self {
+            handler: AmHandler { call, argument, .. },
+            header,
+            data,
+            length,
+            attributes,
+            reply,
+        } = self;
+        let param = AmParam {
+            attributes: attributes | if reply.is_null() { 0 } else { AmParam::HAS_REPLY_ENDPOINT },
+            reply,
+        };
+        let header_at =
+            if header == 0 { ptr::null() } else { data.wrapping_sub(header).cast_const() };
+        // SAFETY: the handler's maker vouched for it, and the caller for the bytes.
+        unsafe {
+            match call {
+                Generation::New(call) => {
+                    call(argument, header_at.cast(), header, data.cast(), length, &param)
+                }
+                Generation::Old(call) => call(
+                    argument,
+                    data.cast(),
+                    length,
+                    reply,
+                    (attributes == AmParam::MAY_KEEP_DATA).into(),
+                ),
+            }
+        }
     }
 }
 
@@ -132,6 +184,8 @@ impl Arrival {
 
 pub(crate) struct ActiveMessages {
     handlers: Vec<Option<AmHandler>>,
+    /// Whether handlers may be shown data where it lies, at any alignment.
+    in_place: bool,
     alignment: usize,
     arrived: VecDeque<Arrival>,
     /// The messages whose handlers are running, innermost last.
@@ -144,6 +198,7 @@ impl ActiveMessages {
     pub fn new(alignment: usize) -> Self {
         Self {
             handlers: Vec::new(),
+            in_place: alignment == 1,
             alignment: alignment.max(16),
             arrived: VecDeque::new(),
             in_handler: Vec::new(),
@@ -181,6 +236,23 @@ impl ActiveMessages {
 }
 
 impl Endpoint {
+    #[inline(always)]
+    fn envelope(&self, options: AmOptions, header: &[u8]) -> u64 {
+        Envelope { id: options.id, header: header.len(), reply: options.reply.then_some(self.pair) }
+            .pack()
+    }
+
+    /// The quickest way to send, for a few bytes to a local peer. False if it does not apply.
+    #[inline(always)]
+    pub fn am_send_short(&self, options: AmOptions, header: &[u8], data: &[u8]) -> bool {
+        options.protocol != Protocol::Rendezvous
+            && self.send_by_shortcut(
+                Message::Active { envelope: self.envelope(options, header) },
+                header,
+                data,
+            )
+    }
+
     /// The header has at most [`MAX_AM_HEADER`] bytes.
     #[inline(always)]
     pub fn am_send(
@@ -191,12 +263,7 @@ impl Endpoint {
         call: &Call,
     ) -> Outcome {
         assert!(header.len() <= MAX_AM_HEADER);
-        let envelope = Envelope {
-            id: options.id,
-            header: header.len(),
-            reply: options.reply.then_some(self.pair),
-        }
-        .pack();
+        let envelope = self.envelope(options, header);
         let length = buffer.length();
         let is_eager = move |link: &Link| match options.protocol {
             Protocol::BySize => length < link.rendezvous_from,
@@ -221,7 +288,7 @@ impl Endpoint {
         is_eager: impl Fn(&Link) -> bool,
         call: &Call,
     ) -> Outcome {
-        self.operate(call, &is_eager, |core, key, request| {
+        self.operate(call, header.len() + buffer.length(), &is_eager, |core, key, request| {
             if core.links.get(key).is_some_and(&is_eager) {
                 return core.send_eagerly(
                     self,
@@ -245,6 +312,35 @@ impl Endpoint {
 }
 
 impl Core {
+    /// The call for an eager message that its handler can be shown where it lies.
+    #[inline(always)]
+    pub(crate) fn am_in_place(&mut self, link: LinkKey, message: &[u8]) -> Option<Visit> {
+        let (Message::Active { envelope }, payload) = Message::decode(ACTIVE, message)? else {
+            return None;
+        };
+        let Envelope { id, header, reply } = Envelope::unpack(envelope);
+        let handler = (*self.am.handlers.get(usize::from(id))?)
+            .filter(|handler| self.am.in_place && !handler.keeps_data)?;
+        let data = payload.get(header..)?;
+        let reply =
+            reply.and_then(|number| self.reply_endpoint(link, number)).unwrap_or(ptr::null());
+        Some(Visit {
+            handler,
+            header,
+            data: data.as_ptr().cast_mut(),
+            length: data.len(),
+            attributes: 0,
+            reply,
+        })
+    }
+
+    #[inline(never)]
+    fn reply_endpoint(&mut self, link: LinkKey, number: u32) -> Option<*const Endpoint> {
+        self.endpoint_named(link, number, true)
+            .and_then(|key| self.endpoints.get(key))
+            .map(Rc::as_ptr)
+    }
+
     /// Makes room for a message whose header and eager data have `length` bytes together.
     #[inline(always)]
     fn arrival(
@@ -320,34 +416,18 @@ impl Worker {
         core.am.in_handler.push(arrival);
         drop(state);
 
+        let attributes = if is_offer { AmParam::IS_OFFER } else { AmParam::MAY_KEEP_DATA };
         let status = match handler {
-            Some(AmHandler(Generation::New(call), argument)) => {
-                let attributes = if is_offer { AmParam::IS_OFFER } else { AmParam::MAY_KEEP_DATA }
-                    | if reply.is_null() { 0 } else { AmParam::HAS_REPLY_ENDPOINT };
-                let header_at =
-                    if header == 0 { ptr::null() } else { data.wrapping_sub(header).cast_const() };
-                // SAFETY: the handler's maker vouched for it, and the bytes outlive the call.
-                unsafe {
-                    call(
-                        argument,
-                        header_at.cast(),
-                        header,
-                        data.cast(),
-                        length,
-                        &AmParam { attributes, reply },
-                    )
-                }
-            }
-            // SAFETY: as above. The flag says that the data may be kept.
-            Some(AmHandler(Generation::Old(call), argument)) if !is_offer => unsafe {
-                call(argument, data.cast(), length, reply, 1)
-            },
-            Some(_) => {
+            Some(AmHandler { call: Generation::Old(_), .. }) if is_offer => {
                 ucs::error!(
                     "active message {id} came by rendezvous, for which its handler must be set with ucp_worker_set_am_recv_handler"
                 );
                 Status::UNSUPPORTED
             }
+            // SAFETY: the arrival stays in its list until the call has ended.
+            Some(handler) => unsafe {
+                Visit { handler, header, data, length, attributes, reply }.call()
+            },
             None => {
                 ucs::warn_once!(
                     "dropped an active message with id {id}, for which no handler is set"

@@ -1,6 +1,6 @@
 //! A user's buffer of any datatype, seen as a run of bytes.
 
-use std::{ffi::c_void, mem, ptr::NonNull, slice};
+use std::{ffi::c_void, mem, slice};
 
 use ucs::{Result, Status};
 
@@ -46,17 +46,14 @@ impl Drop for Packer {
     }
 }
 
-#[derive(Clone)]
-struct Scatter {
-    pieces: NonNull<[IoVec]>,
-    /// The piece last used, and the offset at which it starts.
-    index: usize,
-    start: usize,
-}
-
 enum Layout {
     Contiguous(*mut u8),
-    Scattered(Box<Scatter>),
+    /// With the piece last used, and the offset at which that starts.
+    Scattered {
+        pieces: *const IoVec,
+        index: u32,
+        start: usize,
+    },
     Generic(Box<Packer>),
 }
 
@@ -90,15 +87,15 @@ impl Buffer {
                 *sum <= isize::MAX as usize && (piece.length == 0 || !piece.address.is_null())
             })
         });
-        match (length, pieces) {
+        match (length.filter(|_| pieces.len() <= u32::MAX as usize), pieces) {
             (None, _) => Err(Status::INVALID_PARAM
                 .because("an iov entry has a NULL buffer or an impossible length")),
             // SAFETY: the caller vouches for each piece.
             (_, [only]) => Ok(unsafe { Self::contiguous(only.address, only.length) }),
-            (Some(length), _) => {
-                let scatter = Scatter { pieces: pieces.into(), index: 0, start: 0 };
-                Ok(Self { length, layout: Layout::Scattered(Box::new(scatter)) })
-            }
+            (Some(length), _) => Ok(Self {
+                length,
+                layout: Layout::Scattered { pieces: pieces.as_ptr(), index: 0, start: 0 },
+            }),
         }
     }
 
@@ -146,7 +143,9 @@ impl Buffer {
     pub(crate) fn view(&self) -> Option<Self> {
         let layout = match &self.layout {
             Layout::Contiguous(address) => Layout::Contiguous(*address),
-            Layout::Scattered(scatter) => Layout::Scattered(scatter.clone()),
+            &Layout::Scattered { pieces, index, start } => {
+                Layout::Scattered { pieces, index, start }
+            }
             Layout::Generic(_) => return None,
         };
         Some(Self { length: self.length, layout })
@@ -160,18 +159,19 @@ impl Buffer {
             _ if offset >= self.length => return none,
             Layout::Generic(_) => return none,
             Layout::Contiguous(address) => (IoVec { address: *address, length: self.length }, 0),
-            Layout::Scattered(at) => {
-                // SAFETY: the constructor's caller vouched for the list.
-                let pieces = unsafe { at.pieces.as_ref() };
-                while offset < at.start {
-                    at.index -= 1;
-                    at.start -= pieces[at.index].length;
+            Layout::Scattered { pieces, index, start } => {
+                // SAFETY: the constructor's caller vouched for the list, whose lengths add up to
+                // more than `offset`, so the walk stays in it.
+                let piece = |index: u32| unsafe { pieces.add(index as usize).read() };
+                while offset < *start {
+                    *index -= 1;
+                    *start -= piece(*index).length;
                 }
-                while offset - at.start >= pieces[at.index].length {
-                    at.start += pieces[at.index].length;
-                    at.index += 1;
+                while offset - *start >= piece(*index).length {
+                    *start += piece(*index).length;
+                    *index += 1;
                 }
-                (pieces[at.index], at.start)
+                (piece(*index), *start)
             }
         };
         IoVec {
@@ -235,7 +235,25 @@ impl Buffer {
         Status::OK
     }
 
-    /// Appends some of the `most` bytes from `offset` on to `bytes`, at least one, and counts them.
+    /// Fills the start of `room` with at least one of the bytes from `offset` on, and counts them.
+    pub(crate) fn read_into(&mut self, offset: usize, room: &mut [u8]) -> Result<usize> {
+        let most = room.len();
+        let Layout::Generic(packer) = &self.layout else {
+            let span = self.span(offset);
+            let length = span.len().min(most);
+            room[..length].copy_from_slice(&span[..length]);
+            return Ok(length);
+        };
+        // SAFETY: the function writes at most `most` bytes.
+        match unsafe { (packer.ops.pack)(packer.state, offset, room.as_mut_ptr().cast(), most) } {
+            packed if (1..=most).contains(&packed) => Ok(packed),
+            packed => Err(Status::INVALID_PARAM.because(format_args!(
+                "a generic datatype packed {packed} bytes when asked for at most {most}"
+            ))),
+        }
+    }
+
+    /// The same, appending at most `most` bytes to `bytes`.
     pub(crate) fn read(
         &mut self,
         offset: usize,
@@ -245,28 +263,12 @@ impl Buffer {
         bytes.try_reserve(most).map_err(|_| {
             Status::NO_MEMORY.because(format_args!("no memory to pack {most} bytes"))
         })?;
-        let Layout::Generic(packer) = &self.layout else {
-            let span = self.span(offset);
-            let piece = &span[..span.len().min(most)];
-            bytes.extend_from_slice(piece);
-            return Ok(piece.len());
-        };
-        // SAFETY: there is room for `most` bytes, and the function says how many it wrote.
-        unsafe {
-            let packed = (packer.ops.pack)(
-                packer.state,
-                offset,
-                bytes.spare_capacity_mut().as_mut_ptr().cast(),
-                most,
-            );
-            if !(1..=most).contains(&packed) {
-                return Err(Status::INVALID_PARAM.because(format_args!(
-                    "a generic datatype packed {packed} bytes when asked for at most {most}"
-                )));
-            }
-            bytes.set_len(bytes.len() + packed);
-            Ok(packed)
-        }
+        let mut collector = Collector(mem::take(bytes));
+        let read = self
+            .read_into(offset, &mut collector.room()[..most])
+            .inspect(|length| collector.placed(*length));
+        *bytes = collector.0;
+        read
     }
 }
 
@@ -282,7 +284,7 @@ impl Collector {
         self.0.try_reserve_exact(length).map_err(|_| Status::NO_MEMORY)
     }
 
-    /// The room after the bytes so far, for the kernel to write to.
+    /// The room after the bytes so far, to be written to.
     pub fn room(&mut self) -> &mut [u8] {
         // SAFETY: the bytes are only written, and any value is a valid `u8`.
         unsafe { mem::transmute(self.0.spare_capacity_mut()) }
@@ -291,7 +293,7 @@ impl Collector {
     /// Takes in `length` bytes that were written to [`Self::room`].
     pub fn placed(&mut self, length: usize) {
         assert!(length <= self.room().len());
-        // SAFETY: the transport has written them.
+        // SAFETY: the caller has had them written.
         unsafe { self.0.set_len(self.0.len() + length) };
     }
 }

@@ -42,6 +42,13 @@ impl OpKind {
     }
 }
 
+impl Op {
+    /// Whether it is a get or atomic whose failure only a flush can report.
+    pub fn is_unwatched_read(&self) -> bool {
+        self.kind.is_read() && self.request.as_ref().is_some_and(Request::is_released)
+    }
+}
+
 impl Core {
     pub(crate) fn begin_op(
         &mut self,
@@ -72,12 +79,22 @@ impl Core {
                 self.enlist(link_key);
             }
         }
-        drop(kind);
+        let close = if let OpKind::Offer(outbound) = kind {
+            outbound.into_close()
+        } else {
+            drop(kind);
+            None
+        };
         self.completions.finish_some(request, status);
+        self.completions.finish_some(close, Status::OK);
     }
 
     pub(crate) fn on_done(&mut self, link: LinkKey, op: u64, mut status: Status, value: u64) {
         let Some((key, op)) = self.op_named(link, op) else { return };
+        if status.is_error() && op.is_unwatched_read() {
+            self.links.get_mut(link).map(|link| link.rma.failed.get_or_insert(status));
+            return self.end_op(key, status);
+        }
         match &op.kind {
             OpKind::Atomic(result) if status == Status::OK => result.store(value),
             OpKind::Incoming(_) if status == Status::OK => return,

@@ -127,7 +127,8 @@ const IN_TURN: u8 = 32;
 /// Only `status`, and `info` after it, are read without the worker's lock.
 struct Header {
     callback: Cell<Callback>,
-    user_data: Opaque,
+    /// In the pool, the next free request.
+    user_data: Cell<Opaque>,
     worker: NonNull<Worker>,
     info: Cell<Info>,
     place: Cell<u64>,
@@ -211,7 +212,7 @@ impl Handle {
     pub(crate) fn publish(self) -> bool {
         let header = self.header();
         let (callback, user_data, status) =
-            (header.callback.get(), header.user_data, header.outcome.get());
+            (header.callback.get(), header.user_data.get(), header.outcome.get());
         let (released, area, mut info) = (self.has(RELEASED), self.user_area(), header.info.get());
         header.status.store(status.0, Release);
         // SAFETY: the maker of the `Call` vouched for the callback.
@@ -256,6 +257,19 @@ impl Request {
         self.0.set_whereabouts(whereabouts, place);
     }
 
+    /// Ends, with success, a request that has this one share and whose call has returned. The caller
+    /// calls back.
+    #[inline(always)]
+    pub fn succeed(self, info: Info) -> Handle {
+        self.set_info(info);
+        self.0
+    }
+
+    /// Whether the user has let go, and so will not see how it ends.
+    pub fn is_released(&self) -> bool {
+        self.0.has(RELEASED)
+    }
+
     /// Has the request end through its callback's turn, if others are waiting for theirs.
     pub fn keep_behind_others(&self) {
         self.0.set(IN_TURN);
@@ -295,14 +309,14 @@ impl UserArea {
 /// A worker's pool of requests, and its queue of things to tell the user.
 pub(crate) struct Completions {
     pub upcalls: VecDeque<Upcall>,
-    free: Vec<Handle>,
+    free: Option<Handle>,
     all: Vec<Handle>,
     area: UserArea,
 }
 
 impl Completions {
     pub fn new(area: UserArea) -> Self {
-        Self { upcalls: VecDeque::new(), free: Vec::new(), all: Vec::new(), area }
+        Self { upcalls: VecDeque::new(), free: None, all: Vec::new(), area }
     }
 
     #[cold]
@@ -319,17 +333,39 @@ impl Completions {
 
     #[inline(always)]
     pub fn open(&mut self, call: &Call, worker: &Worker) -> Request {
-        let handle = call.external.or_else(|| self.free.pop()).unwrap_or_else(|| self.grow());
+        let handle = self.spare(call).unwrap_or_else(|| self.grow());
+        Self::prepare(handle, call, worker, IN_CALL)
+    }
+
+    /// Opens a request that cannot end within its call, if one is at hand.
+    #[inline(always)]
+    pub fn open_pending(&mut self, call: &Call, worker: &Worker) -> Option<Request> {
+        let handle = self.spare(call)?;
+        Some(Self::prepare(handle, call, worker, 0))
+    }
+
+    #[inline(always)]
+    fn spare(&mut self, call: &Call) -> Option<Handle> {
+        if call.external.is_some() {
+            return call.external;
+        }
+        let handle = self.free?;
+        self.free = NonNull::new(handle.header().user_data.get().cast()).map(Handle);
+        Some(handle)
+    }
+
+    #[inline(always)]
+    fn prepare(handle: Handle, call: &Call, worker: &Worker, flags: u8) -> Request {
         let header = Header {
             callback: call.callback.into(),
-            user_data: call.user_data,
+            user_data: call.user_data.into(),
             worker: worker.into(),
             info: Cell::default(),
             place: 0.into(),
             parts: 1.into(),
             status: Status::INPROGRESS.0.into(),
             outcome: Status::OK.into(),
-            flags: Cell::new(if call.external.is_some() { IN_CALL | EXTERNAL } else { IN_CALL }),
+            flags: Cell::new(if call.external.is_some() { flags | EXTERNAL } else { flags }),
             whereabouts: Whereabouts::Nowhere.into(),
         };
         // SAFETY: the memory is a free slot's, or the user lent it through the `Call`.
@@ -417,7 +453,11 @@ impl Completions {
     pub fn put(&mut self, handle: Handle) {
         if !handle.has(IN_POOL | EXTERNAL | IN_CALL) {
             handle.header().flags.set(IN_POOL);
-            self.free.push(handle);
+            let next = self.free.replace(handle);
+            handle
+                .header()
+                .user_data
+                .set(next.map_or(ptr::null_mut(), |next| next.0.as_ptr().cast()));
         }
     }
 }

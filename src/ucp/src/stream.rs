@@ -28,6 +28,7 @@ struct Receive {
 
 impl Receive {
     /// Takes what fits of `piece`, and counts it.
+    #[inline(always)]
     fn fill(&mut self, piece: Piece<'_>) -> usize {
         let length = piece.length().min(self.buffer.length() - self.filled);
         if let (Piece::Bytes(bytes), Status::OK) = (piece, self.status) {
@@ -45,6 +46,7 @@ impl Receive {
         self.is_full() || self.filled > 0 && self.filled.is_multiple_of(self.unit)
     }
 
+    #[inline(always)]
     fn finish(self, completions: &mut Completions, status: Status) {
         drop(self.buffer);
         self.request.set_info(Info { tag: 0, length: self.filled });
@@ -87,9 +89,32 @@ impl Inbox {
     }
 }
 
+/// By endpoint. An inbox is removed with its endpoint, whose key is then not used again.
+#[derive(Default)]
+struct Inboxes(Vec<Option<Box<Inbox>>>);
+
+impl Inboxes {
+    #[inline]
+    fn get_mut(&mut self, ep: EpKey) -> Option<&mut Inbox> {
+        self.0.get_mut(ep.index())?.as_deref_mut()
+    }
+
+    #[inline]
+    fn open(&mut self, ep: EpKey) -> &mut Inbox {
+        if self.0.len() <= ep.index() {
+            self.0.resize_with(ep.index() + 1, || None);
+        }
+        self.0[ep.index()].get_or_insert_default()
+    }
+
+    fn remove(&mut self, ep: EpKey) -> Option<Box<Inbox>> {
+        self.0.get_mut(ep.index())?.take()
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Streams {
-    inboxes: FxHashMap<EpKey, Inbox>,
+    inboxes: Inboxes,
     /// The endpoints that have had new bytes since they were last reported.
     ready: VecDeque<EpKey>,
     /// The chunks that the user holds, by the address that it was given.
@@ -99,14 +124,14 @@ pub(crate) struct Streams {
 impl Streams {
     /// Where the endpoint's next bytes belong.
     pub fn room(&mut self, ep: EpKey) -> Option<&mut [u8]> {
-        let receive = self.inboxes.get_mut(&ep)?.receives.front_mut()?;
+        let receive = self.inboxes.get_mut(ep)?.receives.front_mut()?;
         Some(receive.buffer.span_mut(receive.filled))
     }
 
     pub fn list_if_ready(&mut self, ep: EpKey) {
         if self
             .inboxes
-            .get_mut(&ep)
+            .get_mut(ep)
             .is_some_and(|inbox| !inbox.chunks.is_empty() && !mem::replace(&mut inbox.listed, true))
         {
             self.ready.push_back(ep);
@@ -115,13 +140,13 @@ impl Streams {
 
     /// Ends the receives that wait. Bytes that have arrived can still be received.
     pub fn end_receives(&mut self, ep: EpKey, status: Status, completions: &mut Completions) {
-        let receives = self.inboxes.get_mut(&ep).map(|inbox| mem::take(&mut inbox.receives));
+        let receives = self.inboxes.get_mut(ep).map(|inbox| mem::take(&mut inbox.receives));
         receives.into_iter().flatten().for_each(|receive| receive.finish(completions, status));
     }
 
     pub fn close(&mut self, ep: EpKey, completions: &mut Completions) {
         self.end_receives(ep, Status::CANCELED, completions);
-        if self.inboxes.remove(&ep).is_some_and(|inbox| inbox.listed) {
+        if self.inboxes.remove(ep).is_some_and(|inbox| inbox.listed) {
             self.ready.retain(|other| *other != ep);
         }
     }
@@ -134,7 +159,7 @@ impl Core {
         if self.endpoints.get(ep).is_none() {
             return;
         }
-        let inbox = self.streams.inboxes.entry(ep).or_default();
+        let inbox = self.streams.inboxes.open(ep);
         while let Some(receive) = inbox.receives.front_mut() {
             let taken = receive.fill(piece);
             piece =
@@ -156,6 +181,12 @@ impl Core {
 }
 
 impl Endpoint {
+    /// The quickest way to send, for a few bytes to a local peer. False if it does not apply.
+    #[inline(always)]
+    pub fn stream_send_short(&self, bytes: &[u8]) -> bool {
+        self.send_by_shortcut(Message::Stream { endpoint: self.pair.into() }, &[], bytes)
+    }
+
     #[inline]
     pub fn stream_send(&self, buffer: Buffer, call: &Call) -> Outcome {
         let message = Message::Stream { endpoint: self.pair.into() };
@@ -167,6 +198,7 @@ impl Endpoint {
         }
         self.operate(
             call,
+            buffer.length(),
             |_| true,
             |core, key, request| core.send_eagerly(self, key, message, &[], buffer, request),
         )
@@ -177,7 +209,7 @@ impl Endpoint {
     pub fn stream_recv(&self, buffer: Buffer, unit: usize, call: &Call) -> Outcome {
         self.worker().operate(call, |state, request| {
             let core = &mut state.core;
-            let inbox = core.streams.inboxes.entry(self.key).or_default();
+            let inbox = core.streams.inboxes.open(self.key);
             let mut receive =
                 Receive { buffer, filled: 0, unit: unit.max(1), status: Status::OK, request };
             if call.immediate == Immediate::Required {
@@ -201,7 +233,7 @@ impl Endpoint {
     pub fn stream_borrow(&self) -> Option<NonNull<[u8]>> {
         self.worker().with(|state| {
             let streams = &mut state.core.streams;
-            let inbox = streams.inboxes.get_mut(&self.key)?;
+            let inbox = streams.inboxes.get_mut(self.key)?;
             let mut chunk = inbox.chunks.pop_front()?;
             let bytes = NonNull::from(&mut chunk[mem::take(&mut inbox.taken)..]);
             streams.lent.insert(bytes.addr().get(), chunk);
@@ -225,8 +257,7 @@ impl Worker {
             while count < most
                 && let Some(key) = streams.ready.pop_front()
             {
-                let Some((inbox, ep)) = streams.inboxes.get_mut(&key).zip(endpoints.get(key))
-                else {
+                let Some((inbox, ep)) = streams.inboxes.get_mut(key).zip(endpoints.get(key)) else {
                     continue;
                 };
                 inbox.listed = false;

@@ -12,7 +12,7 @@ pub(crate) enum Upcall {
 
 impl Worker {
     /// Makes every queued call, and counts them. The caller holds the worker's lock.
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn make_upcalls(&self) -> u32 {
         let mut count = 0;
         loop {

@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-/// Copies `source` to `target`. Up to 32 bytes move as two overlapping words.
+/// Copies `source` to `target`. Up to 64 bytes move as two overlapping words.
 ///
 /// # Safety
 /// `target` is writable for `source.len()` bytes and does not overlap `source`.
@@ -19,12 +19,21 @@ pub unsafe fn copy(source: &[u8], target: *mut u8) {
     }
     // SAFETY: every arm keeps within the source's length.
     unsafe {
-        match source.len() {
-            8..=16 => ends::<8>(source, target),
-            0 => {}
-            4..8 => ends::<4>(source, target),
-            17..=32 => ends::<16>(source, target),
-            length => ptr::copy_nonoverlapping(source.as_ptr(), target, length),
+        let length = source.len();
+        if length > 16 {
+            match length {
+                ..=32 => ends::<16>(source, target),
+                33..=64 => ends::<32>(source, target),
+                _ => ptr::copy_nonoverlapping(source.as_ptr(), target, length),
+            }
+        } else if length >= 8 {
+            ends::<8>(source, target);
+        } else if length >= 4 {
+            ends::<4>(source, target);
+        } else if length >= 2 {
+            ends::<2>(source, target);
+        } else if length == 1 {
+            ends::<1>(source, target);
         }
     }
 }

@@ -24,7 +24,8 @@ impl<T> Key<T> {
         Self::from_bits((generation as u64) << 32 | index as u64)
     }
 
-    const fn index(self) -> usize {
+    /// Small, and unique among the values in the slab at one time.
+    pub const fn index(self) -> usize {
         self.bits as u32 as usize
     }
 

@@ -20,7 +20,7 @@ use crate::handshake;
 /// The most handshakes under way at one listener.
 const CROWD: usize = 64;
 /// In a crowd, a handshake that has taken this long makes way for a new one.
-const GRACE: Duration = Duration::from_millis(100);
+const GRACE: Duration = Duration::from_millis(300);
 /// No handshake takes longer.
 const DEADLINE: Duration = Duration::from_secs(10);
 /// How long dialers are kept waiting for a descriptor to come free.
@@ -40,23 +40,27 @@ where
     service::spawn(async move {
         let mut greetings = VecDeque::<(Instant, Task)>::new();
         let mut short_of_descriptors = false;
-        loop {
+        for turn in (0..CROWD).cycle() {
+            // However fast strangers connect, the thread's other tasks get their turn.
+            if turn == CROWD - 1 {
+                service::sleep(Duration::from_micros(100)).await;
+            }
             if let Ok(mut spare) = SPARE.try_lock()
                 && spare.is_none()
             {
                 *spare = Waker::new().ok();
             }
-            match listener.accept().await {
+            // The kernel reports a full table before it looks for a connection.
+            service::readable(&listener).await;
+            match listener.try_accept() {
                 Ok(socket) => {
                     short_of_descriptors = false;
                     let greeting = service::timeout(DEADLINE, greet(socket));
                     let task = service::spawn(async move { _ = greeting.await });
                     greetings.extend(task.map(|task| (Instant::now(), task)));
                 }
-                Err(Errno::CONNABORTED) => {}
+                Err(Errno::CONNABORTED | Errno::AGAIN) => {}
                 Err(error) => {
-                    // The kernel reports a full table before it looks for a connection.
-                    service::readable(&listener).await;
                     ucs::warn_once!("{}", Error::os("accepting a connection", error));
                     if !std::mem::replace(&mut short_of_descriptors, true) || !turn_away(&listener)
                     {
@@ -70,7 +74,7 @@ where
                     Some((since, _)) if greetings.len() >= CROWD && since.elapsed() >= GRACE => {
                         greetings.pop_front();
                     }
-                    Some(_) if greetings.len() >= CROWD => service::sleep(GRACE / 32).await,
+                    Some(_) if greetings.len() >= CROWD => service::sleep(GRACE / 100).await,
                     _ => break,
                 }
             }

@@ -51,13 +51,11 @@ impl Endpoint {
 
 impl Core {
     fn close_by_force(&mut self, ep: &Endpoint) {
-        // Receives from a stopped peer end only with the connection.
-        if ep.is_careful() && self.is_last_user(ep) {
-            let key = ep.link.get();
+        let (key, is_last) = (ep.link.get(), self.is_last_user(ep));
+        self.abort(ep, Status::CANCELED);
+        if ep.is_careful() && is_last {
             self.unbind(ep);
-            self.abandon(key);
-        } else {
-            self.abort(ep, Status::CANCELED);
+            self.give_up_on(key);
         }
         ep.status.set(Status::CANCELED);
     }
@@ -70,6 +68,7 @@ impl Core {
         if !force && ep.status.get().is_error() && (ep.is_careful() || !ep.lost_nothing.get()) {
             self.completions.finish(request.share(), ep.status.get());
         } else if !force {
+            self.await_offers(ep, &request);
             self.flush_link(key, ep.key, request.share());
         }
         self.announce_close(key);

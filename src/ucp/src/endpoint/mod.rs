@@ -17,18 +17,23 @@ use std::{
 };
 
 use ucs::{Key, Result, Status, os::fork::Generation};
-use uct::Peer;
+use uct::{Lane, Peer, sm::Shortcut};
 
 pub(crate) use self::table::Endpoints;
 use crate::{
     Address, Call, ConnRequest, Immediate, Outcome, Worker,
     core::Core,
     link::{self, LinkKey},
+    message::Message,
     request::Request,
     upcall::Upcall,
 };
 
 pub(crate) type EpKey = Key<Rc<Endpoint>>;
+
+/// An operation that must complete within its call is refused if it is longer. Up to this size a
+/// message goes into a ring whole or not at all.
+const AT_ONCE: usize = 2048;
 
 type OnError = unsafe extern "C" fn(*mut c_void, *const Endpoint, Status);
 
@@ -83,6 +88,10 @@ pub(crate) struct Claim {
 pub struct Endpoint {
     worker: NonNull<Worker>,
     pub(crate) link: Cell<LinkKey>,
+    /// The ring of its link, once it has sent there.
+    shortcut: Cell<Option<Shortcut>>,
+    /// Whether its worker needs no lock.
+    pub(crate) lockless: bool,
     pub(crate) key: EpKey,
     /// Its place in its link's list.
     pub(crate) index: Cell<u32>,
@@ -100,7 +109,7 @@ pub struct Endpoint {
     user_data: Cell<*mut c_void>,
 }
 
-const _: () = assert!(size_of::<Endpoint>() <= 128);
+const _: () = assert!(size_of::<Endpoint>() <= 144);
 
 impl Endpoint {
     #[inline(always)]
@@ -159,12 +168,13 @@ impl Endpoint {
         self.claim.get_or_init(|| claim);
     }
 
-    /// Runs an operation that sends on the endpoint's link. `is_local` tells whether, given the
-    /// link, it can complete without an answer from the peer.
+    /// Runs an operation that sends `length` bytes on the endpoint's link. `is_local` tells whether,
+    /// given the link, it can complete without an answer from the peer.
     #[inline]
     pub(crate) fn operate(
         &self,
         call: &Call,
+        length: usize,
         is_local: impl FnOnce(&link::Link) -> bool,
         start: impl FnOnce(&mut Core, LinkKey, Request),
     ) -> Outcome {
@@ -174,11 +184,9 @@ impl Endpoint {
                 start(&mut state.core, key, request)
             }
             Ok(key)
-                if state
-                    .core
-                    .links
-                    .get(key)
-                    .is_some_and(|link| link.is_drained() && is_local(link)) =>
+                if state.core.links.get(key).is_some_and(|link| {
+                    length <= AT_ONCE && link.is_drained() && is_local(link)
+                }) =>
             {
                 start(&mut state.core, key, request);
                 state.core.complete_posted(key);
@@ -187,13 +195,39 @@ impl Endpoint {
         })
     }
 
+    pub(crate) fn leave_link(&self) -> LinkKey {
+        self.shortcut.set(None);
+        self.link.replace(LinkKey::NONE)
+    }
+
+    /// Sends a message that fits one cache line straight into a ring, if nothing else has to be
+    /// thought of. It touches nothing of the worker's.
+    #[inline(always)]
+    pub(crate) fn send_by_shortcut(&self, message: Message, prefix: &[u8], payload: &[u8]) -> bool {
+        let header = message.encode();
+        // SAFETY: only a lockless worker's endpoints ever set it, and sending does not replace it.
+        let shortcut = if self.lockless { unsafe { &*self.shortcut.as_ptr() } } else { &None };
+        let (Some(shortcut), Ok(word)) = (shortcut, header.bytes().try_into()) else {
+            return false;
+        };
+        shortcut.send(header.id, word, prefix, payload)
+    }
+
     /// Tries an operation that needs no request on the endpoint's link.
     #[inline(always)]
     pub(crate) fn at_once(&self, call: &Call, send: impl FnOnce(&mut link::Link) -> bool) -> bool {
-        call.may_skip_request()
-            && self
-                .worker()
-                .with(|state| state.core.links.get_mut(self.link.get()).is_some_and(send))
+        if !call.may_skip_request() {
+            return false;
+        }
+        let _guard = self.worker().lock();
+        let mut state = self.worker().state();
+        let Some(link) = state.core.links.get_mut(self.link.get()) else { return false };
+        if self.lockless
+            && let Some(Lane::Sm(lane)) = &link.lane
+        {
+            self.shortcut.set(self.shortcut.take().or_else(|| Some(lane.shortcut())));
+        }
+        send(link)
     }
 }
 
@@ -237,11 +271,15 @@ impl Worker {
         }
         let peer = known.unwrap_or_else(|| Arc::new(peer));
         let ep = state.core.endpoints.next_to(self.into(), &peer, is_self && !loopback);
-        // One that was made for the user may have outlived the link that it was made for.
+        // One that was made for the user stays on its link, if that is not closing.
+        let link = Some(ep.link.get())
+            .filter(|key| state.core.links.get(*key).is_some_and(link::Link::takes_users));
         state.core.unbind(&ep);
         ep.status.set(Status::OK);
         ep.claim(params, Some(peer), None);
-        if ep.is_careful() {
+        if let Some(link) = link {
+            state.core.bind(&ep, link);
+        } else if ep.is_careful() {
             state.read_mail(std::time::Duration::ZERO);
             state.core.connect(&ep);
         }

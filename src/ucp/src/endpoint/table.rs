@@ -21,6 +21,9 @@ use crate::{
 /// Numbers fit 31 bits. This one marks the endpoints of a worker to itself that pair two by two.
 const CROSSWISE: u32 = 1 << 30;
 
+/// A peer's messages make no more endpoints on a link that has this many.
+const MAX_PER_LINK: usize = 1 << 18;
+
 pub(crate) struct Acquaintance {
     /// The link that new endpoints use.
     pub link: LinkKey,
@@ -88,6 +91,9 @@ impl Endpoints {
         let ep = Rc::new(Endpoint {
             worker,
             link: LinkKey::NONE.into(),
+            shortcut: None.into(),
+            // SAFETY: a worker outlives its table.
+            lockless: unsafe { worker.as_ref() }.is_lockless(),
             key,
             index: 0.into(),
             status: Status::OK.into(),
@@ -146,7 +152,18 @@ impl Core {
     ) -> Option<EpKey> {
         let link = self.links.get(key)?;
         let Role::Shared(id) = link.role else { return link.endpoints.first().copied() };
+        if let Some(&first) = link.endpoints.first()
+            && self.endpoints.get(first).is_some_and(|ep| ep.pairing == Some((id, number)))
+        {
+            return Some(first);
+        }
         let table = &mut self.endpoints;
+        if link.endpoints.len() >= MAX_PER_LINK && !table.by_number.contains_key(&(id, number)) {
+            ucs::warn_once!(
+                "a peer names more than {MAX_PER_LINK} endpoints; the others get no stream or reply endpoint"
+            );
+            return None;
+        }
         if !for_reply
             && !table.by_number.contains_key(&(id, number))
             && number % CROSSWISE

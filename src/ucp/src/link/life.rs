@@ -3,8 +3,14 @@
 use ucs::{Error, Status};
 use uct::{Ep, Lane};
 
-use super::{Entry, LinkKey, Outgoing, Role};
-use crate::{Endpoint, core::Core, endpoint::EpKey, message::Message, op::OpKind};
+use super::{Entry, Inflow, LinkKey, Outgoing, Role, Sink};
+use crate::{
+    Endpoint,
+    core::Core,
+    endpoint::EpKey,
+    message::Message,
+    op::{Op, OpKind},
+};
 
 impl Core {
     /// Makes `ep` send on the link. Only an endpoint that the user made keeps it open.
@@ -15,13 +21,16 @@ impl Core {
         link.endpoints.push(ep.key);
         link.users += u32::from(ep.is_claimed());
         link.leaving |= ep.is_claimed();
+        if let Some(Lane::Tcp(lane)) = &mut link.lane {
+            lane.set_lingering(true);
+        }
         if ep.is_careful() || matches!(link.role, Role::Private(_)) {
             self.watch(key, true);
         }
     }
 
     pub(crate) fn unbind(&mut self, ep: &Endpoint) {
-        let key = ep.link.replace(LinkKey::NONE);
+        let key = ep.leave_link();
         let Some(link) = self.links.get_mut(key) else { return };
         let index = ep.index.get();
         link.endpoints.swap_remove(index as usize);
@@ -48,8 +57,12 @@ impl Core {
         if let Some(Err(error)) = link.lane.as_mut().map(Ep::watch) {
             return self.fail_link(key, error);
         }
-        if both_ways && matches!(link.role, Role::Shared(_)) {
+        if both_ways && let role @ Role::Shared(_) = link.role {
             self.reply(key, Message::Watch {});
+            self.links
+                .keys_where(|twin| twin.role == role)
+                .into_iter()
+                .for_each(|twin| self.watch(twin, false));
         }
     }
 
@@ -120,12 +133,38 @@ impl Core {
         }
     }
 
-    /// Drops the connection at once, with whatever has not been delivered.
-    pub(crate) fn abandon(&mut self, key: LinkKey) {
-        if let Some(Lane::Tcp(lane)) = self.links.get_mut(key).and_then(|link| link.lane.as_mut()) {
-            lane.abandon();
+    /// Stops waiting for a peer that may never go on. A client's or server's link is dropped with
+    /// whatever it has not delivered. A shared one stays for the peer's own endpoints, and only the
+    /// receives that are under way on it end.
+    pub(crate) fn give_up_on(&mut self, key: LinkKey) {
+        let Some(link) = self.links.get_mut(key) else { return };
+        if let Some(Lane::Tcp(lane)) = &mut link.lane {
+            lane.set_lingering(false);
         }
-        self.end_link(key, Status::CANCELED);
+        let role @ Role::Shared(_) = link.role else {
+            self.end_link(key, Status::CANCELED);
+            return;
+        };
+        // Two workers that dial each other at once may each go on sending on its own link.
+        for key in self.links.keys_where(|link| link.role == role && link.users == 0) {
+            for op in self.ops.keys_where(|op| op.link == key && op.ep == EpKey::NONE) {
+                if let Some(OpKind::Incoming(incoming)) = self.ops.get(op).map(|op| &op.kind) {
+                    self.end_incoming(
+                        op,
+                        key,
+                        incoming.offer,
+                        Status::CANCELED,
+                        Status::CONNECTION_RESET,
+                    );
+                }
+            }
+            if let Some((Inflow { sink: sink @ Sink::Receive { .. }, .. }, _)) =
+                self.links.get_mut(key).and_then(|link| link.inflow.as_mut())
+            {
+                let sink = std::mem::replace(sink, Sink::Nowhere);
+                self.end_sink(sink, Status::CANCELED);
+            }
+        }
     }
 
     pub(super) fn on_lost(&mut self, key: LinkKey, status: Status) {
@@ -177,7 +216,11 @@ impl Core {
         if let Some((inflow, _)) = link.inflow.take() {
             self.end_sink(inflow.sink, status);
         }
+        let mut unreported = link.rma.has_unconfirmed_writes() || link.rma.failed.is_some();
         if link.ops > 0 {
+            let ops = || self.ops.iter().map(|(_, op)| op).filter(|op| op.link == key);
+            unreported |= ops().any(Op::is_unwatched_read);
+            unreported &= !ops().any(|op| matches!(op.kind, OpKind::Flush { barrier: false, .. }));
             for op in self.ops.keys_where(|op| op.link == key) {
                 failed += usize::from(
                     self.ops.get(op).is_some_and(|op| op.request.is_some() && op.ep != EpKey::NONE),
@@ -186,12 +229,12 @@ impl Core {
             }
         }
         let lost_writes = link.rma.has_unconfirmed_writes();
-        if lost_writes && link.users > 0 && link.ops == 0 {
+        if unreported && link.users > 0 {
             self.lost_writes = status;
         }
         for ep in link.endpoints {
             if let Some(ep) = self.endpoints.get(ep).cloned() {
-                ep.link.set(LinkKey::NONE);
+                ep.leave_link();
                 ep.lost_nothing.set(link.lane.is_some() && !lost_writes && failed == 0);
                 self.fail_endpoint(&ep, status);
             }

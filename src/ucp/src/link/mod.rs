@@ -147,6 +147,14 @@ impl Link {
                 .is_some_and(|lane| lane.send_short(header.id, [header.bytes(), prefix, payload]))
     }
 
+    #[inline]
+    fn set_clear(&mut self, clear: bool) {
+        self.clear = clear;
+        if let Some(Lane::Sm(lane)) = &self.lane {
+            lane.open_shortcuts_below(if clear { self.rendezvous_from } else { 0 });
+        }
+    }
+
     /// Whether everything that was posted has left.
     pub fn is_drained(&self) -> bool {
         self.clear && !self.unflushed
@@ -154,6 +162,10 @@ impl Link {
 
     pub fn has_rails(&self) -> bool {
         self.rails.as_ref().is_some_and(|rails| !rails.is_empty())
+    }
+
+    pub fn takes_users(&self) -> bool {
+        !self.said_bye
     }
 
     pub fn wants_to_close(&self) -> bool {

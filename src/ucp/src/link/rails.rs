@@ -12,6 +12,9 @@ use crate::{core::Core, op::OpKind};
 /// Shorter messages are not worth spreading.
 const SPREAD_FROM: usize = 256 << 10;
 
+/// The most that `RUCX_TCP_STREAMS` lets a peer open.
+const MAX_RAILS: usize = 15;
+
 impl Core {
     /// Called when a message of `length` bytes is about to flow, in either direction.
     pub(crate) fn open_rails(&mut self, key: LinkKey, length: usize) {
@@ -37,6 +40,7 @@ impl Core {
     pub(super) fn accept_rail(&mut self, peer: u64, session: u64) -> Option<LinkKey> {
         let is_owner = |link: &Link| {
             link.role == Role::Shared(peer)
+                && link.rails.as_ref().map_or(0, Vec::len) < MAX_RAILS
                 && matches!(&link.lane, Some(Lane::Tcp(lane)) if lane.session() == session)
         };
         let owner = self.links.keys_where(is_owner).pop()?;

@@ -19,6 +19,9 @@ use crate::{
     rndv::Offered,
 };
 
+/// A peer that asks for this many answers without reading any is dropped.
+const MAX_UNREAD_ANSWERS: usize = 1 << 23;
+
 /// Where a message's payload goes.
 pub(crate) enum Sink {
     Nowhere,
@@ -85,7 +88,7 @@ impl From<Sink> for Inflow {
 }
 
 impl Core {
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn on_event(&mut self, event: Event<'_>) {
         if let Event::Message { cookie, id: TAG, data, remaining: 0 } = event
             && let Some((Message::Tag { tag }, payload)) = Message::decode(TAG, data)
@@ -138,13 +141,23 @@ impl Core {
         const BROKEN: Status = Status::IO_ERROR;
         let (message, payload) = Message::decode(id, data).ok_or(BROKEN)?;
         let length = payload.len() + remaining;
-        let inflow = match (message, self.links.get(key).ok_or(BROKEN)?.role) {
+        let link = self.links.get(key).ok_or(BROKEN)?;
+        if link.replies.len() + link.bulk.len() >= MAX_UNREAD_ANSWERS {
+            return Err(Status::NO_MEMORY);
+        }
+        let inflow = match (message, link.role) {
             (Message::Data { sink, offset }, Role::Rail(owner)) => {
                 self.on_data(owner, sink, offset, length).ok_or(BROKEN)?
             }
             (_, Role::Rail(_)) => return Err(BROKEN),
             (Message::Active { envelope }, _) if remaining == 0 => {
                 return self.on_whole_active(key, envelope, payload);
+            }
+            (Message::Stream { endpoint }, _) if remaining == 0 => {
+                if let Some(ep) = self.endpoint_named(key, endpoint as u32, false) {
+                    self.on_stream_piece(ep, Piece::Bytes(payload), true);
+                }
+                return Ok(());
             }
             (Message::Data { sink, offset }, _) => {
                 self.on_data(key, sink, offset, length).ok_or(BROKEN)?
@@ -171,6 +184,7 @@ impl Core {
     }
 
     /// Handles a message that has no payload.
+    #[inline(always)]
     fn on_control(&mut self, key: LinkKey, message: Message) -> Option<()> {
         match message {
             Message::TagOffer { tag, op, length, address, slot } => {
@@ -262,7 +276,7 @@ impl Destinations for Core {
             Sink::Receive { buffer, status: Status::OK, .. } => Some(buffer.span_mut(*offset)),
             Sink::Unexpected { bytes, .. } => Some(bytes.room()),
             Sink::Active(arrival) => Some(arrival.bytes.room()),
-            Sink::Stream(ep) => self.streams.room(*ep),
+            Sink::Stream(ep) if self.endpoints.get(*ep).is_some() => self.streams.room(*ep),
             Sink::Op(op) => match self.ops.get_mut(*op).map(|op| &mut op.kind) {
                 Some(OpKind::Incoming(incoming)) => Some(incoming.buffer.span_mut(*offset)),
                 _ => None,
@@ -271,7 +285,7 @@ impl Destinations for Core {
                 pin = region.pin();
                 pin.as_mut().map(|pin| pin.bytes_from(*offset))
             }
-            Sink::Receive { .. } | Sink::Nowhere => None,
+            Sink::Receive { .. } | Sink::Stream(_) | Sink::Nowhere => None,
         };
         read(destination.unwrap_or_default())
     }

@@ -8,7 +8,7 @@ use uct::{Ep, Gather, Sent};
 use super::{Link, LinkKey};
 use crate::{
     Buffer, Handle, core::Core, endpoint::EpKey, message::Message, op::OpKey, request::Request,
-    rma::Pin,
+    rma::Pin, rndv::NextPiece,
 };
 
 /// The most pieces of large payloads that one link sends before other work gets a turn.
@@ -122,11 +122,8 @@ impl Entry {
 
 impl Link {
     fn refresh(&mut self) {
-        self.clear = self.lane.is_some()
-            && self.current.is_none()
-            && self.replies.is_empty()
-            && self.queue.is_empty()
-            && !self.rma.stalled;
+        let waiting = self.current.is_some() || !self.replies.is_empty() || !self.queue.is_empty();
+        self.set_clear(self.lane.is_some() && !waiting && !self.rma.stalled);
     }
 
     /// Moves a blocked message of which nothing has left back to the queue, where it can be taken out.
@@ -154,10 +151,21 @@ impl Core {
         let Some(link) = self.links.get_mut(key) else {
             return self.drop_entry(entry, Status::CONNECTION_RESET);
         };
-        let was_clear = mem::take(&mut link.clear);
-        link.queue.push_back(entry);
-        if was_clear {
-            self.pump(key, 0, false);
+        match entry {
+            Entry::Send(outgoing) if link.clear => {
+                if self.transmit(key, outgoing, &mut false) != Sent::Done {
+                    self.links.get_mut(key).into_iter().for_each(Link::refresh);
+                    self.enlist(key);
+                }
+            }
+            entry => {
+                let was_clear = link.clear;
+                link.set_clear(false);
+                link.queue.push_back(entry);
+                if was_clear {
+                    self.pump(key, 0, false);
+                }
+            }
         }
     }
 
@@ -194,10 +202,11 @@ impl Core {
         self.pump(key, 0, true);
     }
 
-    /// Lets go of the user's buffers for all that was posted, as an operation that must complete
-    /// at once needs.
+    /// Ends the one operation that was posted on a drained link, because it must end within its
+    /// call: refused if none of it has left, else with the rest copied.
     pub(crate) fn complete_posted(&mut self, key: LinkKey) {
         self.push_out(key);
+        self.unqueue(key, |_| true, Status::NO_RESOURCE);
         self.release_begun(key, |_| true, Status::OK);
     }
 
@@ -221,30 +230,9 @@ impl Core {
         let mut moved = self.links.get(key).is_some_and(|link| link.current.is_some())
             && flush
             && self.flush_lane(key);
-        while let Some(mut outgoing) = self.next_outgoing(key, &mut bulk, &mut moved) {
-            let Some(link @ Link { lane: Some(_), .. }) = self.links.get_mut(key) else { break };
-            let (header, before) = (outgoing.message.encode(), outgoing.body.remaining());
-            let sent = link
-                .lane
-                .as_mut()
-                .map(|lane| lane.send(header.id, header.bytes(), &mut outgoing.body));
-            if sent == Some(Sent::Blocked) {
-                moved |= outgoing.body.remaining() < before;
-                let copied = outgoing.pin.take().map_or(Ok(()), |_pin| outgoing.body.detach());
-                link.current = Some(outgoing);
-                if let Err(error) = copied {
-                    self.fail_link(key, error);
-                }
+        while let Some(outgoing) = self.next_outgoing(key, &mut bulk, &mut moved) {
+            if self.transmit(key, outgoing, &mut moved) == Sent::Blocked {
                 break;
-            }
-            moved = true;
-            drop(outgoing.body);
-            link.unflushed = sent == Some(Sent::Staged);
-            link.staged.extend(outgoing.request.map(|request| (outgoing.ep, request)));
-            if !link.unflushed {
-                link.staged
-                    .drain(..)
-                    .for_each(|(_, request)| self.completions.finish(request, Status::OK));
             }
         }
         moved |= flush && self.flush_lane(key);
@@ -264,6 +252,37 @@ impl Core {
             }
         }
         moved
+    }
+
+    /// Gives a message to the lane of a link that has one, and keeps it if there is no room.
+    #[inline]
+    fn transmit(&mut self, key: LinkKey, mut outgoing: Outgoing, moved: &mut bool) -> Sent {
+        let link = self.links.get_mut(key).expect("the caller has looked");
+        let lane = link.lane.as_mut().expect("the caller has looked");
+        let (header, before) = (outgoing.message.encode(), outgoing.body.remaining());
+        let sent = lane.send(header.id, header.bytes(), &mut outgoing.body);
+        *moved |= sent != Sent::Blocked || outgoing.body.remaining() < before;
+        if sent == Sent::Blocked {
+            let copied = outgoing.pin.take().map_or(Ok(()), |_pin| outgoing.body.detach());
+            link.current = Some(outgoing);
+            if let Err(error) = copied {
+                self.fail_link(key, error);
+            }
+            return sent;
+        }
+        drop(outgoing.body);
+        if sent == Sent::Staged {
+            link.unflushed = true;
+            link.staged.extend(outgoing.request.map(|request| (outgoing.ep, request)));
+        } else {
+            if mem::take(&mut link.unflushed) {
+                link.staged
+                    .drain(..)
+                    .for_each(|(_, request)| self.completions.finish(request, Status::OK));
+            }
+            self.completions.finish_some(outgoing.request, Status::OK);
+        }
+        sent
     }
 
     fn flush_lane(&mut self, key: LinkKey) -> bool {
@@ -300,8 +319,9 @@ impl Core {
                     *bulk - 1
                 };
                 match self.next_piece(key) {
-                    Some(outgoing) => return Some(outgoing),
-                    None => *bulk = 0,
+                    NextPiece::Send(outgoing) => return Some(outgoing),
+                    NextPiece::Sent => *moved = true,
+                    NextPiece::None => *bulk = 0,
                 }
                 continue;
             }

@@ -141,26 +141,28 @@ impl Core {
         }
     }
 
-    /// When two workers dial each other at once, the one with the higher id moves over to the
-    /// other's link before it has sent anything. Its own then closes as any unused link does.
+    /// Moves all that waits for a dial over to the link that the peer has dialed meanwhile, if there
+    /// is one. The dial's own link then closes as any unused one does.
     fn yield_to_twin(&mut self, key: LinkKey) {
-        let Some(link @ &Link { role: Role::Shared(id), ops: 0, .. }) = self.links.get(key) else {
+        let Some(link @ &Link { role: Role::Shared(id), lane: None, ops, .. }) =
+            self.links.get(key)
+        else {
             return;
         };
+        let endpoints: Vec<_> =
+            link.endpoints.iter().filter_map(|ep| self.endpoints.get(*ep)).cloned().collect();
         let twin = self.endpoints.acquaintance(id).accepted;
-        if id >= self.transport.identity.id
-            || !link.rma.is_settled()
-            || self.links.get(twin).is_none_or(|twin| twin.heard_bye)
-        {
-            return;
+        let is_fit = |twin: &&mut Link| {
+            twin.lane.is_some() && twin.rma.is_settled() && id != self.transport.identity.id
+        };
+        let Some(link) = self.links.get_mut(twin).filter(is_fit) else { return };
+        (link.ops, link.leaving) = (link.ops + ops, true);
+        for op in self.ops.keys_where(|op| op.link == key) {
+            self.ops.get_mut(op).into_iter().for_each(|op| op.link = twin);
         }
-        for ep in link
-            .endpoints
-            .iter()
-            .filter_map(|ep| self.endpoints.get(*ep))
-            .cloned()
-            .collect::<Vec<_>>()
-        {
+        self.links.get_mut(key).into_iter().for_each(|link| link.ops = 0);
+        self.move_accesses(key, twin);
+        for ep in endpoints {
             self.unbind(&ep);
             self.bind(&ep, twin);
         }
@@ -219,14 +221,14 @@ impl State {
     }
 
     fn on_connected(&mut self, key: LinkKey, result: Result<Connection>) {
+        if result.is_err() {
+            self.core.yield_to_twin(key);
+        }
         let Some(link) = self.core.links.get(key).filter(|link| link.lane.is_none()) else {
             return;
         };
         match (result, link.role) {
-            (Ok(connection), _) => {
-                self.core.yield_to_twin(key);
-                self.attach(key, connection);
-            }
+            (Ok(connection), _) => self.attach(key, connection),
             (Err(_), Role::Rail(_)) => self.core.on_rail_lost(key),
             (Err(error), role) => {
                 // A client's program hears of a refusal through its error handler, and may be
@@ -251,6 +253,8 @@ impl State {
                 let key = core.links.insert(Link::new(Role::Shared(peer), &core.context.settings));
                 let acquaintance = core.endpoints.acquaintance(peer);
                 acquaintance.accepted = key;
+                let watched = core.links.get(acquaintance.link).is_some_and(|twin| twin.watched);
+                core.links.get_mut(key).into_iter().for_each(|link| link.watched = watched);
                 if acquaintance.link == LinkKey::NONE {
                     acquaintance.link = key;
                 }
@@ -269,6 +273,11 @@ impl State {
         };
         if let Some(key) = key {
             self.attach(key, connection);
+        }
+        // Of two workers that dial each other at once, the one with the higher id gives way.
+        if purpose == Purpose::Shared && peer < self.core.transport.identity.id {
+            let own = self.core.endpoints.acquaintance(peer).link;
+            self.core.yield_to_twin(own);
         }
     }
 

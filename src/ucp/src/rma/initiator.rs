@@ -78,6 +78,56 @@ fn refusal(key: &RemoteKey, status: Status, address: u64, length: usize) -> Erro
 }
 
 impl Endpoint {
+    /// Where an access lies in this process, if it can be made there with no lock and no waiting.
+    #[inline(always)]
+    fn mapped(
+        &self,
+        address: u64,
+        length: usize,
+        rights: Rights,
+        key: &RemoteKey,
+    ) -> Option<*mut u8> {
+        let window = key.window.as_ref().filter(|_| {
+            self.lockless && self.status.get() == Status::OK && !self.worker().fenced.get()
+        })?;
+        window.at(key.description.extent.admit(address, length, rights).ok()?).ok()
+    }
+
+    /// The quickest way to put. False if it does not apply.
+    #[inline(always)]
+    pub fn put_mapped(&self, bytes: &[u8], address: u64, key: &RemoteKey) -> bool {
+        // SAFETY: the access was admitted.
+        self.mapped(address, bytes.len(), Rights::WRITE, key)
+            .map(|target| unsafe { store(bytes, target) })
+            .is_some()
+    }
+
+    /// The quickest way to get. False if it does not apply.
+    ///
+    /// # Safety
+    /// `length` bytes at `target` are writable.
+    #[inline(always)]
+    pub unsafe fn get_mapped(
+        &self,
+        target: *mut u8,
+        length: usize,
+        address: u64,
+        key: &RemoteKey,
+    ) -> bool {
+        // SAFETY: the access was admitted, and the caller vouches for the target.
+        let copy =
+            |source: *mut u8| unsafe { store(slice::from_raw_parts(source, length), target) };
+        self.mapped(address, length, Rights::READ, key).map(copy).is_some()
+    }
+
+    /// The quickest way to run an atomic. Gives the word's old value, or `None` if it does not apply.
+    #[inline(always)]
+    pub fn atomic_mapped(&self, atomic: Atomic, address: u64, key: &RemoteKey) -> Option<u64> {
+        let word = self.mapped(address, atomic.width(), Rights::BOTH, key)?;
+        // SAFETY: the access was admitted, and the word is aligned.
+        (word.addr() & (atomic.width() - 1) == 0).then(|| unsafe { atomic.apply(word) })
+    }
+
     /// Completes when the buffer may be used again. A flush tells when the target has the bytes.
     #[inline(always)]
     pub fn put(
@@ -150,6 +200,7 @@ impl Endpoint {
         let puts = puts.into_iter().map(admit).collect::<Result<Vec<_>>>()?;
         Ok(self.operate(
             call,
+            0,
             |_| false,
             |core, link, request| {
                 for (offset, buffer, key) in puts {
@@ -209,6 +260,7 @@ impl Endpoint {
         let needs_no_answer = matches!(access, Access::Put(_) | Access::Atomic(_, None));
         self.operate(
             call,
+            if let Access::Put(buffer) = &access { buffer.length() } else { 0 },
             |link| needs_no_answer && link.rma.lets_pass(),
             |core, link, request| core.access(self, link, access, offset, key, request),
         )

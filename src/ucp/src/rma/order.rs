@@ -36,8 +36,8 @@ pub(crate) struct Accesses {
     pub stalled: bool,
     /// The accesses to mapped memory that wait in the queue.
     pub held_back: u32,
-    /// A write's failure that a barrier has learnt of, kept for the user's next flush.
-    failed: Option<Status>,
+    /// A failure that no request has reported, kept for the user's next flush.
+    pub failed: Option<Status>,
     listed: bool,
     /// As a target: the first of the peer's writes that failed since its last flush.
     pub refused: Option<Status>,
@@ -64,6 +64,16 @@ impl Accesses {
 }
 
 impl Core {
+    /// Hands the accesses that wait on a link which has sent nothing to one that has none.
+    pub(crate) fn move_accesses(&mut self, from: LinkKey, to: LinkKey) {
+        let accesses = self.links.get_mut(from).map(|link| mem::take(&mut link.rma));
+        if let Some((accesses, link)) = accesses.zip(self.links.get_mut(to)) {
+            link.rma = Accesses { listed: link.rma.listed, refused: link.rma.refused, ..accesses };
+            self.note_access(to, false);
+        }
+    }
+
+    #[inline]
     pub(super) fn note_access(&mut self, key: LinkKey, is_write: bool) {
         let Some(link) = self.links.get_mut(key) else { return };
         link.rma.writes += u64::from(is_write);
@@ -162,6 +172,7 @@ impl Worker {
         self.with(|state| {
             let core = &mut state.core;
             core.prune_unconfirmed();
+            self.fenced.set(!core.unconfirmed.is_empty());
             for key in &core.unconfirmed {
                 core.links
                     .get_mut(*key)
@@ -177,6 +188,7 @@ impl Worker {
         self.operate(call, |state, request| {
             let core = &mut state.core;
             core.prune_unconfirmed();
+            self.fenced.set(self.fenced.get() && !core.unconfirmed.is_empty());
             let is_only_busy =
                 |key: &&LinkKey| core.links.get(**key).is_some_and(|link| !link.rma.listed);
             let others = core.backlog.iter().chain(&core.dialing).filter(is_only_busy);

@@ -16,7 +16,7 @@ mod sender;
 
 pub(crate) use self::{
     receiver::{Incoming, Offered, Pulling},
-    sender::{Bulk, Outbound, Pushing},
+    sender::{Bulk, NextPiece, Outbound, Pushing},
 };
 
 /// In an offer's `slot`, above the slot's number: the sender is willing to write.

@@ -34,6 +34,8 @@ pub(crate) struct Outbound {
     tag: Option<u64>,
     /// Whether the receiver has asked for `Data`.
     asked_for: bool,
+    /// A share in the close of its endpoint.
+    close: Option<Request>,
 }
 
 /// An offer that the receiver is copying to `target`.
@@ -60,6 +62,13 @@ pub(crate) enum Bulk {
     },
     /// An answer that must not pass the pieces before it.
     Reply(Message),
+}
+
+pub(crate) enum NextPiece {
+    Send(Outgoing),
+    /// It was packed straight into the lane.
+    Sent,
+    None,
 }
 
 impl Core {
@@ -92,7 +101,7 @@ impl Core {
             key,
             ep.key,
             Some(request),
-            OpKind::Offer(Outbound { slot, buffer, tag, asked_for: false }),
+            OpKind::Offer(Outbound { slot, buffer, tag, asked_for: false, close: None }),
         );
         if tag.is_some() {
             handle.set_whereabouts(Whereabouts::Op, op.bits());
@@ -110,6 +119,29 @@ impl Core {
             Some(outbound)
         } else {
             None
+        }
+    }
+
+    /// Has an endpoint's close wait for its offers that are on the move, and for those that only
+    /// the budget kept from being sent eagerly. One that may never be matched does not hold it up.
+    pub(crate) fn await_offers(&mut self, ep: &Endpoint, close: &Request) {
+        let Some(eager_below) = self
+            .links
+            .get(ep.link.get())
+            .filter(|link| link.ops > 0)
+            .map(|link| link.rendezvous_from)
+        else {
+            return;
+        };
+        for op in self.ops.keys_where(|op| op.ep == ep.key) {
+            let Some(outbound) = self.outbound(op) else { continue };
+            let is_over_budget = outbound.tag.is_some() && outbound.buffer.length() < eager_below;
+            if outbound.asked_for
+                || outbound.slot.as_ref().is_some_and(Offer::is_taken)
+                || is_over_budget
+            {
+                outbound.close = Some(close.share());
+            }
         }
     }
 
@@ -194,7 +226,39 @@ impl Core {
     }
 
     /// The next piece for the link `key` to send.
-    pub(crate) fn next_piece(&mut self, key: LinkKey) -> Option<Outgoing> {
+    pub(crate) fn next_piece(&mut self, key: LinkKey) -> NextPiece {
+        self.pack_piece(key)
+            .or_else(|| self.cut_piece(key).map(NextPiece::Send))
+            .unwrap_or(NextPiece::None)
+    }
+
+    /// Spares a generic datatype a copy, if the lane is a ring.
+    fn pack_piece(&mut self, key: LinkKey) -> Option<NextPiece> {
+        let Link { lane: Some(Lane::Sm(lane)), bulk, .. } = self.links.get_mut(key)? else {
+            return None;
+        };
+        let Bulk::Offer { op, sink, offset, .. } = bulk.front_mut()? else { return None };
+        let OpKind::Offer(Outbound { buffer, .. }) = &mut self.ops.get_mut(*op)?.kind else {
+            return None;
+        };
+        let left = buffer.length().checked_sub(*offset).filter(|_| buffer.is_generic())?;
+        let (header, sink) =
+            (Message::Data { sink: *sink, offset: *offset as u64 }.encode(), *sink);
+        match lane.send_packed(header.id, header.bytes(), left.min(SMALL_PIECE_LOCAL), |room| {
+            buffer.read_into(*offset, room)
+        }) {
+            None => return Some(NextPiece::None),
+            Some(Ok(packed)) if packed < left => *offset += packed,
+            Some(Ok(_)) => _ = bulk.pop_front(),
+            Some(Err(error)) => {
+                ucs::error!("{error}");
+                bulk[0] = Bulk::Reply(Message::done(sink, error.status()));
+            }
+        }
+        Some(NextPiece::Sent)
+    }
+
+    fn cut_piece(&mut self, key: LinkKey) -> Option<Outgoing> {
         let owner = self.bulk_owner(key)?;
         let link = self.links.get_mut(owner)?;
         let small = if let Link { lane: Some(Lane::Sm(_)), .. } = link {
@@ -256,6 +320,11 @@ impl Core {
 }
 
 impl Outbound {
+    /// Lets go of the buffer.
+    pub fn into_close(self) -> Option<Request> {
+        self.close
+    }
+
     /// The piece of at most `most` bytes at `offset`, which moves past it.
     fn cut(&mut self, offset: &mut usize, most: usize) -> Result<Body> {
         let (start, mut length) = (*offset, most.min(self.buffer.length() - *offset));

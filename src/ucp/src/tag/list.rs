@@ -48,6 +48,12 @@ impl<T> List<T> {
         self.nodes.get(index as usize)?.value.as_ref()
     }
 
+    /// Whether a push needs no allocation.
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.free != END
+    }
+
     #[inline(always)]
     pub fn push(&mut self, value: T) -> u32 {
         if self.free == END {

@@ -57,6 +57,13 @@ impl<T> Posted<T> {
         place
     }
 
+    /// Whether a push is no more than linking an entry in.
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        self.index.is_none() && self.list.has_room()
+    }
+
+    #[inline(never)]
     fn add_to_index(&mut self, place: u32, tag: u64, mask: u64) {
         self.index.take_if(|index| index.buckets.is_crowded(&self.list));
         if let Some(index) = &mut self.index {
@@ -74,6 +81,7 @@ impl<T> Posted<T> {
         Some(value)
     }
 
+    #[inline(never)]
     fn remove_from_index(&mut self, place: u32, tag: u64, mask: u64) {
         self.index.take_if(|_| self.list.length() < SHORT_WALK / 2);
         if let Some(index) = &mut self.index {
@@ -92,11 +100,21 @@ impl<T> Posted<T> {
         if tag & first.mask == first.tag { Some(place) } else { self.search(tag) }
     }
 
+    /// Removes the oldest receive of all, if `tag` matches it and `wanted` accepts it.
+    #[inline(always)]
+    pub fn take_first(&mut self, tag: u64, wanted: impl FnOnce(&T) -> bool) -> Option<T> {
+        let (place, first) = self.list.iter().next()?;
+        let is_meant =
+            tag & first.mask == first.tag && self.index.is_none() && wanted(&first.value);
+        if is_meant { self.list.remove(place).map(|entry| entry.value) } else { None }
+    }
+
     #[inline(always)]
     pub fn take(&mut self, tag: u64) -> Option<T> {
         self.find(tag).and_then(|place| self.remove(place))
     }
 
+    #[inline(never)]
     fn search(&mut self, tag: u64) -> Option<u32> {
         let list = &self.list;
         if self.index.is_none() {

@@ -4,7 +4,7 @@ use ucs::Status;
 
 use super::UNCOUNTED;
 use crate::{
-    Buffer, Call, Immediate, Info, Outcome, Worker,
+    Buffer, Call, Handle, Immediate, Info, Outcome, Worker,
     buffer::Collector,
     core::Core,
     link::{LinkKey, Sink},
@@ -79,6 +79,36 @@ impl Held {
 pub struct Probed(u64, Held);
 
 impl Worker {
+    /// Posts a receive in the fewest steps, if no message is waiting and nothing has to grow.
+    ///
+    /// # Safety
+    /// As for [`Buffer::contiguous`].
+    #[inline(always)]
+    pub unsafe fn try_tag_recv(
+        &self,
+        tag: u64,
+        mask: u64,
+        address: *mut u8,
+        length: usize,
+        call: &Call,
+    ) -> Option<Handle> {
+        let core = &mut self.lockless_state()?.core;
+        if !(self.features.tag && core.tags.unexpected.is_empty() && core.tags.posted.is_plain())
+            || call.immediate == Immediate::Required
+        {
+            return None;
+        }
+        let request = core.completions.open_pending(call, self)?;
+        let handle = request.handle();
+        // SAFETY: as the caller vouches.
+        core.post_receive(
+            tag,
+            mask,
+            Receive { buffer: unsafe { Buffer::contiguous(address, length) }, request },
+        );
+        Some(handle)
+    }
+
     #[inline(always)]
     pub fn tag_recv(&self, tag: u64, mask: u64, buffer: Buffer, call: &Call) -> Outcome {
         let at_once = call.immediate == Immediate::Required;
@@ -95,8 +125,9 @@ impl Worker {
     /// Describes the oldest message that matches, and with `remove` takes it.
     pub fn tag_probe(&self, tag: u64, mask: u64, remove: bool) -> Option<(Info, Option<Probed>)> {
         self.with(|state| {
-            let core = &mut state.core;
-            let place = core.find_unexpected(tag, mask, remove)?;
+            let place = state.core.find_unexpected(tag, mask, remove);
+            state.wake_for_chores();
+            let (core, place) = (&mut state.core, place?);
             let info = core
                 .tags
                 .unexpected
@@ -214,14 +245,35 @@ impl Core {
         {
             link.owed += length;
             if link.owed >= self.context.settings.eager_budget / 4 {
-                let bytes = std::mem::take(&mut link.owed) as u64;
-                self.reply(key, Message::Credit { bytes });
+                self.repay(key);
             }
         }
     }
 
-    /// An eager message that arrived in one piece.
+    fn repay(&mut self, key: LinkKey) {
+        if let Some(owed @ 1..) = self.links.get_mut(key).map(|link| std::mem::take(&mut link.owed))
+        {
+            self.reply(key, Message::Credit { bytes: owed as u64 });
+        }
+    }
+
+    /// Delivers a small message to the oldest receive, if that is its plain match, and returns the
+    /// request for the caller to call back.
     #[inline(always)]
+    pub(crate) fn deliver_short(&mut self, tag: u64, bytes: &[u8]) -> Option<Handle> {
+        let length = bytes.len();
+        let fits = |receive: &Receive| {
+            length <= UNCOUNTED.min(receive.buffer.length()) && receive.buffer.address().is_some()
+        };
+        let Receive { mut buffer, request } = self.tags.posted.take_first(tag, fits)?;
+        buffer.write(0, bytes, true);
+        // Contiguous memory has nothing to drop, which the compiler no longer knows.
+        std::mem::forget(buffer);
+        Some(request.succeed(Info { tag, length }))
+    }
+
+    /// An eager message that arrived in one piece.
+    #[inline]
     pub(crate) fn on_whole_tag(&mut self, link: LinkKey, tag: u64, bytes: &[u8]) {
         match self.tags.posted.take(tag) {
             Some(receive) => self.deliver(link, tag, None, bytes, receive),
@@ -280,6 +332,10 @@ impl Core {
     }
 
     pub(crate) fn on_tag_offer(&mut self, tag: u64, offer: Offered) {
+        // The sender may be announcing for want of credit, if its budget is smaller than ours.
+        if self.links.get(offer.link).is_some_and(|link| offer.length < link.rendezvous_from) {
+            self.repay(offer.link);
+        }
         match self.tags.posted.find(tag) {
             None => self.hold(tag, offer.link, Content::Offer(Box::new(offer))),
             Some(place) => {

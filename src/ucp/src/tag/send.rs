@@ -35,6 +35,12 @@ impl Link {
 }
 
 impl Endpoint {
+    /// The quickest way to send, for a few bytes to a local peer. False if it does not apply.
+    #[inline(always)]
+    pub fn tag_send_short(&self, tag: u64, bytes: &[u8]) -> bool {
+        self.send_by_shortcut(Message::Tag { tag }, &[], bytes)
+    }
+
     /// Sends `bytes` at once, with no request, if they are few and the lane has room.
     #[inline(always)]
     pub fn try_tag_send(&self, tag: u64, bytes: &[u8]) -> bool {
@@ -53,6 +59,7 @@ impl Endpoint {
         let length = buffer.length();
         self.operate(
             call,
+            length,
             |link| !synchronous && link.takes_eagerly(length),
             |core, link, request| core.tag_send(self, link, tag, buffer, synchronous, request),
         )

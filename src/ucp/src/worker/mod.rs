@@ -4,7 +4,7 @@ mod progress;
 mod wakeup;
 
 use std::{
-    cell::{RefCell, RefMut},
+    cell::{Cell, RefCell, RefMut},
     collections::VecDeque,
     ffi::c_void,
     sync::{Arc, OnceLock},
@@ -57,6 +57,8 @@ pub struct Worker {
     pub(crate) client_id: Option<u64>,
     pub(crate) context: Arc<Context>,
     pub(crate) transport: Arc<uct::Worker>,
+    /// Whether a fence may be holding back any endpoint's accesses. Used under the lock.
+    pub(crate) fenced: Cell<bool>,
     wakeup: Option<Wakeup>,
     /// The process in which the worker first had to do with peers.
     pub(crate) home: OnceLock<Generation>,
@@ -110,6 +112,7 @@ impl Worker {
             client_id: params.client_id,
             context: context.clone(),
             transport,
+            fenced: false.into(),
             wakeup,
             home: OnceLock::new(),
         });
@@ -149,6 +152,17 @@ impl Worker {
         self.home.get_or_init(Generation::current);
         let ports = self.with(|state| state.core.ports.clone());
         address::pack(self.transport.identity, ports.iter().filter(|port| wanted(port.tl().name)))
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_lockless(&self) -> bool {
+        self.lock.is_none()
+    }
+
+    /// The state of a worker that needs no lock, for the paths that avoid every call.
+    #[inline(always)]
+    pub(crate) fn lockless_state(&self) -> Option<RefMut<'_, State>> {
+        if self.is_lockless() { self.state.try_borrow_mut().ok() } else { None }
     }
 
     #[inline(always)]
@@ -201,6 +215,13 @@ impl Worker {
 }
 
 impl Handle {
+    /// Frees a request that has completed, if that needs no lock.
+    #[inline(always)]
+    pub fn free_at_once(self) -> bool {
+        let state = self.worker().lockless_state().filter(|_| self.status() != Status::INPROGRESS);
+        state.map(|mut state| state.core.completions.put(self)).is_some()
+    }
+
     /// Lets go of the request. The operation goes on, and calls back only with `keep_callback`.
     #[inline(always)]
     pub fn release(self, keep_callback: bool) {

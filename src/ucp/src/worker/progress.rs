@@ -3,31 +3,95 @@
 use std::time::Duration;
 
 use ucs::lock::{Guard, WorkerLock};
-use uct::Iface;
+use uct::{Event, Iface};
 
 use super::{State, Worker};
-use crate::core::Core;
+use crate::{
+    core::Core,
+    link::LinkKey,
+    message::{ACTIVE, Message, TAG},
+};
 
 /// The most events and callbacks that one call takes from each interface, so that it returns to its caller
 /// however fast peers send.
 const BUDGET: u32 = 256;
+/// The most messages that one ring delivers before the others are looked at.
+const BURST: u32 = 64;
 
 impl Worker {
     /// Does what can be done without waiting, and counts it.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&self) -> u32 {
+        if let Some(mut state) = self.lockless_state()
+            && state.ifaces.sm.is_idle()
+            && state.core.completions.upcalls.is_empty()
+            && !self.has_more_than_rings(&state)
+        {
+            return 0;
+        }
+        self.progress_rings()
+    }
+
+    #[inline(always)]
+    fn has_more_than_rings(&self, state: &State) -> bool {
+        state.ifaces.tcp.has_peers() || state.core.has_chores() || self.transport.has_mail()
+    }
+
+    #[inline(never)]
+    fn progress_rings(&self) -> u32 {
         let _guard = self.lock.as_ref().map_or(Guard::NONE, WorkerLock::lock_last);
-        let mut count = self.drain(|state| (&mut state.ifaces.sm, &mut state.core));
-        let state = self.state();
-        if state.ifaces.tcp.has_peers() || state.core.has_chores() || self.transport.has_mail() {
+        let mut count = 0;
+        while count < BURST && self.take_whole_message() {
+            count += 1;
+        }
+        let mut state = self.state();
+        if !(state.ifaces.sm.is_idle() && state.core.completions.upcalls.is_empty()) {
+            drop(state);
+            count += self.drain(|state| (&mut state.ifaces.sm, &mut state.core));
+            state = self.state();
+        }
+        if self.has_more_than_rings(&state) {
             drop(state);
             count += self.progress_the_rest();
         }
         count
     }
 
-    /// Handles an interface's events and makes the calls that follow from them.
+    /// Takes a message that lies in one record of the busiest ring all the way to its callback.
     #[inline(always)]
+    fn take_whole_message(&self) -> bool {
+        let mut state = self.state();
+        let State { core, ifaces } = &mut *state;
+        if !core.completions.upcalls.is_empty() {
+            return false;
+        }
+        let Some((cookie, id, data)) = ifaces.sm.poll_whole() else { return false };
+        if id == TAG
+            && let Some((Message::Tag { tag }, payload)) = Message::decode(TAG, data)
+            && let Some(handle) = core.deliver_short(tag, payload)
+        {
+            drop(state);
+            self.call_back(handle);
+        } else if id == ACTIVE
+            && let Some(visit) = core.am_in_place(LinkKey::from_bits(cookie), data)
+        {
+            let lease = ifaces.sm.lease();
+            drop(state);
+            // SAFETY: the lease keeps the message's bytes.
+            unsafe { visit.call() };
+            drop(lease);
+        } else {
+            core.on_event(Event::Message { cookie, id, data, remaining: 0 });
+            if !core.completions.upcalls.is_empty() {
+                drop(state);
+                self.make_upcalls();
+            }
+        }
+        true
+    }
+
+    /// Handles an interface's events and makes the calls that follow from them.
+    #[inline(never)]
     fn drain<I: Iface>(&self, parts: impl Fn(&mut State) -> (&mut I, &mut Core)) -> u32 {
         let mut count = 0;
         loop {
@@ -64,12 +128,13 @@ impl Worker {
         if count > 0 {
             count += self.make_upcalls();
             // What was sent in answer leaves now, since there may be no next call for a while.
-            let mut state = self.state();
-            state.core.serve_backlog();
-            state.ifaces.reap();
-            state.wake_for_chores();
+            self.state().core.serve_backlog();
+            count += self.make_upcalls();
+            self.state().ifaces.reap();
         }
-        self.state().ifaces.tcp.end_round();
+        let mut state = self.state();
+        state.ifaces.tcp.end_round();
+        state.wake_for_chores();
         count
     }
 }

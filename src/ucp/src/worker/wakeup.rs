@@ -6,7 +6,8 @@
 use std::{
     ffi::c_void,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd},
-    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    sync::atomic::{AtomicBool, AtomicU32, Ordering::*},
+    time::{Duration, Instant},
 };
 
 use rustix::{
@@ -22,6 +23,8 @@ use uct::{Ep, Ifaces};
 
 use super::{State, Worker};
 
+const LINGER: Duration = Duration::from_micros(20);
+
 /// An epoll set of the user's.
 #[derive(Clone, Copy)]
 pub struct EventSet {
@@ -31,12 +34,13 @@ pub struct EventSet {
 
 pub(super) struct Wakeup {
     epoll: OwnedFd,
-    in_user_set: bool,
+    user_set: Option<RawFd>,
     signalled: AtomicBool,
+    /// How many sleeps in a row lingering has not prevented.
+    misses: AtomicU32,
 }
 
 impl Wakeup {
-    /// Closing our set takes it out of the user's.
     pub(super) fn new(
         waker: &Waker,
         ifaces: &Ifaces,
@@ -66,7 +70,29 @@ impl Wakeup {
                     .because(format_args!("event_fd {fd} is no usable epoll set: {error}")));
             }
         }
-        Ok(Self { epoll, in_user_set: user_set.is_some(), signalled: false.into() })
+        Ok(Self {
+            epoll,
+            user_set: user_set.map(|set| set.fd),
+            signalled: false.into(),
+            misses: 0.into(),
+        })
+    }
+}
+
+impl Drop for Wakeup {
+    /// Closing our set would leave it in the user's while a forked child has a copy.
+    fn drop(&mut self) {
+        if let Some(fd) = self.user_set {
+            // SAFETY: the kernel checks the user's descriptor, and only our entry is touched.
+            unsafe {
+                libc::epoll_ctl(
+                    fd,
+                    libc::EPOLL_CTL_DEL,
+                    self.epoll.as_raw_fd(),
+                    std::ptr::null_mut(),
+                )
+            };
+        }
     }
 }
 
@@ -79,6 +105,25 @@ impl State {
             core.armed = false;
             core.transport.wake();
         }
+    }
+
+    /// Watches the rings for about as long as it takes to sleep and be woken. A local peer's answer
+    /// often comes sooner. True if something came.
+    fn linger(&mut self, wakeup: &Wakeup) -> bool {
+        let misses = wakeup.misses.load(Relaxed);
+        if !self.ifaces.sm.has_peers() || self.core.has_chores() {
+            return false;
+        }
+        // Where it does not pay, only every sixteenth sleep tries it.
+        let patience =
+            if misses < 4 || misses.is_multiple_of(16) { LINGER } else { Duration::ZERO };
+        let start = Instant::now();
+        let mut came = self.ifaces.sm.has_news();
+        while !came && !wakeup.signalled.load(Relaxed) && start.elapsed() < patience {
+            came = (0..16).any(|_| self.ifaces.sm.has_news());
+        }
+        wakeup.misses.store(if came { 0 } else { misses.wrapping_add(1) }, Relaxed);
+        came
     }
 
     fn arm(&mut self) -> bool {
@@ -106,7 +151,7 @@ impl Worker {
     /// The descriptor that turns readable, after [`Self::arm`], when there is something to do.
     pub fn event_fd(&self) -> Result<RawFd> {
         let wakeup = self.wakeup()?;
-        if wakeup.in_user_set {
+        if wakeup.user_set.is_some() {
             return Err(Status::UNSUPPORTED
                 .because("the worker reports its events to the event_fd that it was given"));
         }
@@ -117,6 +162,9 @@ impl Worker {
     pub fn arm(&self) -> Result<bool> {
         let wakeup = self.wakeup()?;
         Ok(self.with(|state| {
+            if state.linger(wakeup) {
+                return false;
+            }
             self.transport.waker.iter().for_each(|waker| waker.clear());
             !wakeup.signalled.swap(false, SeqCst) && state.arm()
         }))

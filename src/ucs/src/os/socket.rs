@@ -51,10 +51,6 @@ impl Socket {
         accept_with(self, FLAGS).map(Self::own)
     }
 
-    pub async fn accept(&self) -> Result<Self> {
-        service::when_ready(self, EventFlags::IN, || self.try_accept()).await
-    }
-
     /// Connects, or finishes a connection that was begun.
     pub async fn connect(&self, address: &impl SocketAddrArg) -> Result<()> {
         // A Unix socket answers EAGAIN while the listener's backlog is full.
@@ -135,7 +131,11 @@ impl Socket {
         // SAFETY: TCP_INFO yields a prefix of a `tcp_info`, which is plain integers.
         let info: libc::tcp_info = unsafe { self.option(libc::IPPROTO_TCP, libc::TCP_INFO) }?;
         let unanswered = info.tcpi_retransmits > 0 || info.tcpi_probes > 1;
-        Ok(Duration::from_millis(if unanswered { info.tcpi_last_ack_recv.into() } else { 0 }))
+        Ok(Duration::from_millis(if unanswered {
+            info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv).into()
+        } else {
+            0
+        }))
     }
 
     /// The bytes written that are still on their way. Over loopback, sent means delivered, and
@@ -150,14 +150,26 @@ impl Socket {
 
     /// Makes TCP refuse writes while this many bytes wait to be sent.
     pub fn limit_unsent(&self, bytes: libc::c_int) {
-        let (value, size) = ((&raw const bytes).cast(), size_of_val(&bytes) as _);
+        self.wish_for(libc::TCP_NOTSENT_LOWAT, bytes);
+    }
+
+    /// Keeps the time between retransmissions, and between probes of a full window, from growing to
+    /// two minutes. Linux has the option since 6.15.
+    pub fn limit_retry_interval(&self, interval: Duration) {
+        const TCP_RTO_MAX_MS: libc::c_int = 44;
+        self.wish_for(TCP_RTO_MAX_MS, interval.as_millis().clamp(1000, 120_000) as libc::c_int);
+    }
+
+    /// Sets a TCP option that we can do without.
+    fn wish_for(&self, name: libc::c_int, value: libc::c_int) {
+        let size = size_of_val(&value) as _;
         // SAFETY: the option reads one integer.
         unsafe {
             libc::setsockopt(
                 self.0.as_raw_fd(),
                 libc::IPPROTO_TCP,
-                libc::TCP_NOTSENT_LOWAT,
-                value,
+                name,
+                (&raw const value).cast(),
                 size,
             )
         };

@@ -21,7 +21,9 @@ use super::ring::{Control, Padded};
 pub struct Words {
     /// Bit `n` stands for all the rings that were given number `n`.
     rung: Padded<AtomicU64>,
+    /// Zero, or the number of the owner's present sleep.
     sleeping: Padded<AtomicU32>,
+    sleeps: AtomicU32,
 }
 
 impl Words {
@@ -58,12 +60,20 @@ impl Words {
     }
 
     fn rouse(&self) -> bool {
-        self.sleeping.0.load(Relaxed) != 0 && self.sleeping.0.swap(0, Relaxed) != 0
+        self.sleeping.0.load(Relaxed) != 0
+    }
+
+    /// Runs `wake`, and only then spares others the same. A peer that dies or stops in between
+    /// thus never leaves the owner asleep with everybody thinking it woken.
+    fn wake(&self, wake: impl FnOnce()) {
+        let sleep = self.sleeping.0.load(Acquire);
+        wake();
+        _ = self.sleeping.0.compare_exchange(sleep, 0, Relaxed, Relaxed);
     }
 
     /// The owner's step before it looks at its rings one last time and sleeps.
     pub fn lie_down(&self) {
-        self.sleeping.0.store(1, Relaxed);
+        self.sleeping.0.store(self.sleeps.fetch_add(2, Relaxed) | 1, Release);
         fence(SeqCst);
     }
 
@@ -120,7 +130,7 @@ impl Bell {
 
     pub fn wake_if(&self, needed: bool) {
         if needed && let Some(waker) = &self.waker {
-            waker.wake();
+            self.words().wake(|| waker.wake());
         }
     }
 

@@ -71,6 +71,10 @@ pub struct Channel {
     pub cookie: u64,
     /// The bytes still to come of the message being received.
     expected: Cell<usize>,
+    /// A [`Shortcut`](super::Shortcut) may send payloads shorter than this.
+    pub shortcut_below: Cell<usize>,
+    /// How many [`Lease`](super::Lease)s keep delivered records from being handed back.
+    pub leases: Cell<u32>,
     pub life: Cell<Life>,
     pub attention: Cell<Attention>,
     /// Where the consumer stood when the interface last looked for quiet rings.
@@ -99,6 +103,8 @@ impl Channel {
             consumer: Consumer::new(incoming),
             cookie,
             expected: 0.into(),
+            shortcut_below: 0.into(),
+            leases: 0.into(),
             life: Life::Open.into(),
             attention: Attention::Polled.into(),
             seen_at: 0.into(),
@@ -140,15 +146,20 @@ impl Channel {
     /// Appends a record and tells the peer. False if there is no room.
     #[inline(always)]
     pub fn push(&self, label: Label, fill: impl FnOnce(*mut u8)) -> bool {
-        if !self.producer.push(label, fill) {
-            return false;
+        let pushed = self.producer.push(label, fill);
+        if pushed {
+            self.notify();
         }
+        pushed
+    }
+
+    #[inline(always)]
+    pub fn notify(&self) {
         if self.peer_sleeps {
             self.notify_sleeper();
         } else {
             self.peer_bell.words().notify(self.producer.control(), self.peer_bit);
         }
-        true
     }
 
     #[inline(never)]
@@ -158,12 +169,38 @@ impl Channel {
     }
 
     /// Hands back the cells of the records that have been delivered.
-    #[inline]
+    #[inline(always)]
     pub fn release(&self) {
-        self.consumer.release();
-        if self.peer_sleeps {
-            self.peer_bell.wake_if(self.peer_bell.words().feed(self.consumer.control()));
+        if self.leases.get() == 0 {
+            self.consumer.release();
+            if self.peer_sleeps {
+                self.feed_sleeper();
+            }
         }
+    }
+
+    #[inline(never)]
+    fn feed_sleeper(&self) {
+        self.peer_bell.wake_if(self.peer_bell.words().feed(self.consumer.control()));
+    }
+
+    /// The id and bytes of the next message, if it is there in one record.
+    #[inline(always)]
+    pub fn receive_whole(&self) -> Option<(u8, &[u8])> {
+        if self.consumer.held() >= RELEASE_BATCH {
+            self.release();
+        }
+        if self.expected.get() == 0 { self.consumer.pop_if(WHOLE) } else { None }
+    }
+
+    /// Whether there is nothing to receive or report. All that was received is then handed back.
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        let is_idle = self.consumer.is_empty() && self.life.get() == Life::Open;
+        if is_idle && self.consumer.held() != 0 {
+            self.release();
+        }
+        is_idle
     }
 
     /// The next event. The bytes of the one before are handed back.
@@ -216,6 +253,8 @@ impl Channel {
     /// Has the interface drop this channel before it polls again.
     pub fn close(&self) {
         self.life.set(Life::Over);
+        self.expected.set(usize::MAX);
+        self.shortcut_below.set(0);
         self.bell.ring(self.bit);
     }
 }

@@ -10,7 +10,7 @@ use std::{
 use ucs::Result;
 
 use super::{
-    Claim, Offer,
+    Claim, Offer, Shortcut,
     channel::{Channel, FIRST, LATER, WHOLE},
     ring::{self, INLINE, Label},
 };
@@ -94,6 +94,48 @@ impl SmEp {
     /// The peer's offer in `slot`.
     pub fn claim(&self, slot: u32) -> Option<Claim> {
         Claim::new(&self.channel, slot)
+    }
+
+    pub fn shortcut(&self) -> Shortcut {
+        Shortcut(self.channel.clone())
+    }
+
+    /// Lets shortcuts send payloads shorter than `length`; zero shuts them.
+    #[inline]
+    pub fn open_shortcuts_below(&self, length: usize) {
+        self.channel.shortcut_below.set(length);
+    }
+
+    /// Sends a message whose payload `pack` writes straight into the ring. That is given room for
+    /// at most `most` bytes, and says how many it wrote. `None` if there is no room.
+    pub fn send_packed<E>(
+        &mut self,
+        id: u8,
+        header: &[u8],
+        most: usize,
+        pack: impl FnOnce(&mut [u8]) -> Result<usize, E>,
+    ) -> Option<Result<usize, E>> {
+        let room = (header.len() + most).min(self.record_limit(most));
+        let producer = &self.channel.producer;
+        if !producer.has_room(room as u16) {
+            self.wanted = room as u16;
+            return None;
+        }
+        // SAFETY: there is room, and the peer does not look at it before the commit.
+        let (head, rest) = unsafe { std::slice::from_raw_parts_mut(producer.body(), room) }
+            .split_at_mut(header.len());
+        Some(pack(rest).inspect(|packed| {
+            head.copy_from_slice(header);
+            // SAFETY: the record is no longer than the room.
+            unsafe {
+                producer.commit(Label {
+                    length: (header.len() + packed).min(room) as u16,
+                    id,
+                    kind: WHOLE,
+                })
+            };
+            self.channel.notify();
+        }))
     }
 
     /// The longest record, after widening the ring if `length` bytes call for that.

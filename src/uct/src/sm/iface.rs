@@ -12,7 +12,7 @@ use std::{
 use ucs::{Result, os::host};
 
 use super::{
-    SmEp,
+    Lease, SmEp,
     bell::Bell,
     channel::{Attention, Channel, Connection, Life},
     ep::Widths,
@@ -89,6 +89,36 @@ impl SmIface {
         !self.polled.is_empty()
     }
 
+    /// The cookie, id and bytes of the next message of the ring that had the last, if it is there in
+    /// one record. This and [`Self::is_idle`] are the common cases of polling, without its overhead.
+    #[inline(always)]
+    pub fn poll_whole(&mut self) -> Option<(u64, u8, &[u8])> {
+        let channel = self.polled.get(self.cursor)?;
+        channel.receive_whole().map(|(id, bytes)| (channel.cookie, id, bytes))
+    }
+
+    /// Keeps the bytes of the message that [`Self::poll_whole`] gave valid past the next poll.
+    #[inline(always)]
+    pub fn lease(&self) -> Option<Lease> {
+        self.polled.get(self.cursor).map(Lease::new)
+    }
+
+    /// Whether a record or the bell is waiting.
+    pub fn has_news(&self) -> bool {
+        self.bell.words().is_rung()
+            || self.polled.iter().any(|channel| !channel.consumer.is_empty())
+    }
+
+    /// Whether polling would find nothing.
+    #[inline(always)]
+    pub fn is_idle(&mut self) -> bool {
+        let is_idle = self.countdown > 1
+            && !self.bell.words().is_rung()
+            && self.polled.iter().all(|channel| channel.is_idle());
+        self.countdown -= u32::from(is_idle);
+        is_idle
+    }
+
     /// Attends to the channels under `bits` that have records, have lost their peer or are closed.
     #[cold]
     fn attend(&mut self, mut bits: u64) {
@@ -157,20 +187,17 @@ impl Iface for SmIface {
     fn poll(&mut self, _: &mut impl Destinations) -> Option<Event<'_>> {
         self.countdown -= 1;
         if self.countdown.is_multiple_of(STREAK) {
-            self.cursor += 1;
+            self.cursor = (self.cursor + 1) % self.polled.len().max(1);
             if self.countdown == 0 {
                 self.tick();
             }
         }
         self.reap();
         for _ in 0..self.polled.len() {
-            if self.cursor >= self.polled.len() {
-                self.cursor = 0;
-            }
             if let Some(event) = self.polled[self.cursor].receive() {
                 return Some(event);
             }
-            self.cursor += 1;
+            self.cursor = if self.cursor + 1 < self.polled.len() { self.cursor + 1 } else { 0 };
         }
         None
     }

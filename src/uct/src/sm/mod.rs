@@ -19,10 +19,12 @@ pub(crate) mod loopback;
 pub(crate) mod posix;
 pub(crate) mod ring;
 mod segment;
+mod shortcut;
 mod transfer;
 
 pub use channel::Connection;
 pub use depot::Depot;
 pub use ep::SmEp;
 pub use iface::SmIface;
+pub use shortcut::{Lease, Shortcut};
 pub use transfer::{Claim, Offer, Pull, Step};

@@ -135,6 +135,12 @@ impl<C: Cells> Producer<C> {
         self.cell.get() + need <= self.limit.get() || self.find_room(need)
     }
 
+    /// Whether there is room for one cell without a look at the consumer's position.
+    #[inline(always)]
+    pub fn has_cell(&self) -> bool {
+        self.cell.get() < self.limit.get()
+    }
+
     #[inline(never)]
     fn find_room(&self, need: u32) -> bool {
         let (tail, end) = (self.tail(), self.end.get());
@@ -155,9 +161,27 @@ impl<C: Cells> Producer<C> {
     /// Appends a record, whose `label.length` bytes `fill` writes. False if there is no room.
     #[inline(always)]
     pub fn push(&self, label: Label, fill: impl FnOnce(*mut u8)) -> bool {
-        if !self.has_room(label.length) {
-            return false;
+        let fits = self.has_room(label.length);
+        if fits {
+            fill(self.body());
+            // SAFETY: there is room.
+            unsafe { self.commit(label) };
         }
+        fits
+    }
+
+    /// Where the bytes of the next record go.
+    #[inline(always)]
+    pub fn body(&self) -> *mut u8 {
+        self.cells.body(self.cell.get())
+    }
+
+    /// Appends the record whose bytes have been written to [`Self::body`].
+    ///
+    /// # Safety
+    /// Room for it was found, and nothing has been appended since.
+    #[inline(always)]
+    pub unsafe fn commit(&self, label: Label) {
         let (cell, lap) = (self.cell.get(), self.lap.get());
         let next = cell + cells_for(label.length.into());
         // The consumer looks at the next cell as soon as it has this record. An old payload there
@@ -168,10 +192,8 @@ impl<C: Cells> Producer<C> {
         if (word.load(Relaxed) >> 32) as u32 == lap {
             word.store(position(!lap, 0), Relaxed);
         }
-        fill(self.cells.body(cell));
         self.stamp(label);
         self.cell.set(next);
-        true
     }
 
     #[inline(always)]
@@ -222,6 +244,13 @@ impl<C: Cells> Consumer<C> {
         self.peek().is_none()
     }
 
+    /// The next record, if it is sound and of the given kind.
+    #[inline(always)]
+    pub fn pop_if(&self, kind: u8) -> Option<(u8, &[u8])> {
+        let label = self.peek().filter(|label| label.kind == kind)?;
+        self.take(label).ok().map(|bytes| (label.id, bytes))
+    }
+
     /// The next record. The producer leaves its bytes alone until [`Self::release`].
     #[inline(always)]
     pub fn pop(&self) -> Result<Option<(Label, &[u8])>, Damaged> {
@@ -233,6 +262,11 @@ impl<C: Cells> Consumer<C> {
             let Some(first) = self.peek() else { return Ok(None) };
             label = first;
         }
+        self.take(label).map(|bytes| Some((label, bytes)))
+    }
+
+    #[inline(always)]
+    fn take(&self, label: Label) -> Result<&[u8], Damaged> {
         let (cell, cells) = (self.cell.get(), cells_for(label.length.into()));
         if cell + cells >= C::WIDE {
             return Err(Damaged);
@@ -241,9 +275,7 @@ impl<C: Cells> Consumer<C> {
         self.held.set(self.held.get().wrapping_add(cells));
         // SAFETY: the bytes lie in the ring. A peer that breaks the protocol could change them
         // under the reader, so whatever steers memory accesses is copied out before it is checked.
-        Ok(Some((label, unsafe {
-            slice::from_raw_parts(self.cells.body(cell), label.length.into())
-        })))
+        Ok(unsafe { slice::from_raw_parts(self.cells.body(cell), label.length.into()) })
     }
 
     /// The cells that have been read and not yet released.

@@ -130,6 +130,10 @@ impl Offer {
         self.address.map(<*const u8>::expose_provenance)
     }
 
+    pub fn is_taken(&self) -> bool {
+        self.slot().state.load(Relaxed) == TAKEN
+    }
+
     /// Withdraws the offer unless the receiver has taken it. If so, it is never delivered.
     pub fn cancel(&mut self) -> bool {
         self.withdrawn |=
@@ -140,7 +144,9 @@ impl Offer {
     /// Withdraws the offer. A receiver that is copying it fails.
     pub fn withdraw(&mut self) {
         self.withdrawn = true;
-        self.slot().state.store(WITHDRAWN, SeqCst);
+        self.slot().state.store(WITHDRAWN, Relaxed);
+        // The user's next writes to the buffer must not show before this.
+        fence(Release);
     }
 
     /// Writes some pages to the receiver's buffer at `target`. False if there is no more to do.
@@ -167,8 +173,7 @@ impl Offer {
 
 impl Drop for Offer {
     fn drop(&mut self) {
-        self.slot().state.store(WITHDRAWN, Relaxed);
-        fence(Release);
+        self.withdraw();
         self.channel.free_slots.borrow_mut().push(self.index);
     }
 }
@@ -276,6 +281,9 @@ impl Pull {
     pub fn step(&mut self) -> Step {
         if let Some(outcome) = self.outcome() {
             return outcome;
+        }
+        if self.claim.is_withdrawn() {
+            self.failure = Some(Step::Failed(Status::CONNECTION_RESET));
         }
         let most = match self.failure {
             Some(_) => u32::MAX,

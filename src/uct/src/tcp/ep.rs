@@ -89,9 +89,9 @@ impl TcpEp {
         _ = shutdown(&self.connection.socket, Shutdown::Write);
     }
 
-    /// Makes the close immediate, whatever has not been delivered.
-    pub fn abandon(&mut self) {
-        self.may_linger = false;
+    /// Whether closing waits for the last bytes to be delivered, as it does at first.
+    pub fn set_lingering(&mut self, lingers: bool) {
+        self.may_linger = lingers;
     }
 
     /// Writes the batch and then `tail`, and returns how much of the tail was taken.

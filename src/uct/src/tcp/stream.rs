@@ -25,7 +25,7 @@ use ucs::{
 };
 
 /// How long a closing connection waits for a peer that takes none of its last bytes.
-const LINGER: Duration = Duration::from_secs(5);
+const LINGER: Duration = Duration::from_secs(30);
 
 pub(super) fn socket(address: SocketAddr, settings: &Settings) -> Result<Socket> {
     let create = || {
@@ -81,6 +81,7 @@ pub(super) fn keep_alive(
         .and(set_tcp_keepintvl(socket, interval))
         .and(set_tcp_keepcnt(socket, count))
         .map_err(|error| Error::os("setting TCP keepalive", error))?;
+    socket.limit_retry_interval(interval);
     Ok(Some((interval, idle + interval * count)))
 }
 
@@ -152,6 +153,11 @@ impl Connection {
                 if now_left < left {
                     (left, moved) = (now_left, Instant::now());
                 }
+            }
+            if moved.elapsed() >= LINGER {
+                ucs::warn!(
+                    "a peer has read nothing for {LINGER:?}; the last {left} bytes sent to it may be lost"
+                );
             }
         });
         task.ok()
