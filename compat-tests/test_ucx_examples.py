@@ -42,7 +42,9 @@ def test_hello_world(start, library, loader_log, waiting, length):
 @pytest.mark.parametrize(("length", "buffers"), [(16, 1), (1 << 20, 1), (50000, 3)])
 @pytest.mark.parametrize("mode", ["tag", "stream", "am"])
 def test_client_server(start, library, loader_log, mode, length, buffers):
-    options = ["-c", mode, "-s", length, "-v", buffers, "-i", 2]
+    # The example's handler has one buffer, which a second active message could overwrite.
+    iterations = 1 if mode == "am" else 2
+    options = ["-c", mode, "-s", length, "-v", buffers, "-i", iterations]
     server = start("ucp_client_server", *options)
     server.expect("Waiting for connection")
     # The server runs until it is killed, and serves one client after another.
@@ -50,6 +52,6 @@ def test_client_server(start, library, loader_log, mode, length, buffers):
         client = start("ucp_client_server", *options, "-a", "127.0.0.1")
         assert "received FIN message" in client.wait().stdout
         server.expect("Waiting for connection")
-    # Each client's two iterations print their buffers, and so does its FIN message.
-    assert server.stdout.splitlines().count(message(length) + ".") >= 2 * 2 * buffers
+    intact = server.stdout.splitlines().count(message(length) + ".")
+    assert intact == 2 * iterations * buffers
     loader_log.assert_only(library)

@@ -66,7 +66,7 @@ def nixl_site(library, tmp_path):
     """A private copy of NIXL's wheel, adopted for rucx, and restored afterwards."""
     installed = next(require(VENV / "lib").glob("python*/site-packages"))
     site = tmp_path / "site"
-    for directory in installed.glob("*nixl_cu12*"):
+    for directory in installed.glob("*nixl*"):
         shutil.copytree(directory, site / directory.name)
 
     def wheel(action):
