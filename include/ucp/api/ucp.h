@@ -14,7 +14,8 @@ BEGIN_C_DECLS
 
 /**
  * Sets the function for active messages with one id; a NULL function removes it. It gets whole
- * messages, and may keep any message's data by returning `UCS_INPROGRESS`.
+ * messages. With `UCP_AM_FLAG_PERSISTENT_DATA` it may keep any by returning `UCS_INPROGRESS`;
+ * without, only those whose `recv_attr` says so.
  */
 ucs_status_t ucp_worker_set_am_recv_handler(ucp_worker_h worker,
                                             const ucp_am_handler_param_t *param);

@@ -136,10 +136,7 @@ int ucp_request_is_completed(void *request);
 /** Lets go of a request. Unlike with `ucp_request_free`, its callback still runs. */
 void ucp_request_release(void *request);
 
-/**
- * Takes a request from the worker's pool, to be passed in as the caller's own and freed with
- * `ucp_request_free`.
- */
+/** Always returns NULL, as UCX documents. Allocate a request of your own with `malloc` or `alloca`. */
 void *ucp_request_alloc(ucp_worker_h worker);
 
 /**

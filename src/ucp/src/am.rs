@@ -190,6 +190,9 @@ pub(crate) struct ActiveMessages {
     arrived: VecDeque<Arrival>,
     /// The messages whose handlers are running, innermost last.
     in_handler: Vec<Arrival>,
+    /// Messages that found no handler, and whether a progress call has ended since. The program may
+    /// be about to set one, having just seen the completion that it was waiting for.
+    orphans: Vec<(Arrival, bool)>,
     kept: FxHashMap<usize, Arrival>,
     spare: Collector,
 }
@@ -202,9 +205,15 @@ impl ActiveMessages {
             alignment: alignment.max(16),
             arrived: VecDeque::new(),
             in_handler: Vec::new(),
+            orphans: Vec::new(),
             kept: FxHashMap::default(),
             spare: Collector::default(),
         }
+    }
+
+    #[inline(always)]
+    pub fn orphans(&self) -> usize {
+        self.orphans.len()
     }
 
     #[inline]
@@ -389,6 +398,21 @@ impl Core {
         self.arrival(link, envelope, length, offer).map(|arrival| Sink::Active(Box::new(arrival)))
     }
 
+    /// Drops the messages that have had no handler for a whole progress call.
+    pub(crate) fn age_orphans(&mut self) {
+        for (orphan, is_old) in mem::take(&mut self.am.orphans) {
+            if !is_old {
+                self.am.orphans.push((orphan, true));
+                continue;
+            }
+            ucs::warn_once!(
+                "dropped an active message with id {}, for which no handler is set",
+                orphan.id
+            );
+            orphan.offer.inspect(|offer| self.decline(offer, Status::INVALID_PARAM));
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn am_arrived(&mut self, arrival: Arrival) {
         self.am.arrived.push_back(arrival);
@@ -402,6 +426,14 @@ impl Worker {
             let handlers = &mut state.core.am.handlers;
             handlers.resize(handlers.len().max(usize::from(id) + 1), None);
             handlers[usize::from(id)] = handler;
+            let core = &mut state.core;
+            let adopted: Vec<_> =
+                core.am.orphans.extract_if(.., |(orphan, _)| orphan.id == id).collect();
+            for (arrival, _) in adopted.into_iter().rev() {
+                core.am.arrived.push_front(arrival);
+                core.completions.upcalls.push_front(Upcall::ActiveMessage);
+            }
+            state.wake_for_chores();
         });
     }
 
@@ -411,29 +443,23 @@ impl Worker {
         let Some(arrival) = core.am.arrived.pop_front() else { return };
         let (id, data, length, header, is_offer) =
             (arrival.id, arrival.data(), arrival.length(), arrival.header, arrival.offer.is_some());
-        let handler = core.am.handlers.get(usize::from(id)).copied().flatten();
+        let Some(handler) = core.am.handlers.get(usize::from(id)).copied().flatten() else {
+            return core.am.orphans.push((arrival, false));
+        };
         let reply = core.endpoints.get(arrival.reply).map_or(ptr::null(), Rc::as_ptr);
         core.am.in_handler.push(arrival);
         drop(state);
 
         let attributes = if is_offer { AmParam::IS_OFFER } else { AmParam::MAY_KEEP_DATA };
-        let status = match handler {
-            Some(AmHandler { call: Generation::Old(_), .. }) if is_offer => {
+        let status = match handler.call {
+            Generation::Old(_) if is_offer => {
                 ucs::error!(
                     "active message {id} came by rendezvous, for which its handler must be set with ucp_worker_set_am_recv_handler"
                 );
                 Status::UNSUPPORTED
             }
             // SAFETY: the arrival stays in its list until the call has ended.
-            Some(handler) => unsafe {
-                Visit { handler, header, data, length, attributes, reply }.call()
-            },
-            None => {
-                ucs::warn_once!(
-                    "dropped an active message with id {id}, for which no handler is set"
-                );
-                Status::OK
-            }
+            _ => unsafe { Visit { handler, header, data, length, attributes, reply }.call() },
         };
 
         let core = &mut self.state().core;
@@ -461,9 +487,7 @@ impl Worker {
             }
             let taken = core.am.consume(data, |arrival| {
                 request.set_info(Info { tag: 0, length: arrival.length() });
-                arrival
-                    .offer
-                    .ok_or_else(|| buffer.write(0, &arrival.bytes.0[arrival.data_at..], true))
+                arrival.offer.ok_or_else(|| buffer.write(0, &arrival.bytes.0[arrival.data_at..]))
             });
             match taken {
                 Ok(Ok(offer)) => core.fetch(offer, buffer, request),

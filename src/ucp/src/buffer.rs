@@ -12,14 +12,17 @@ pub struct IoVec {
     pub length: usize,
 }
 
+type Pack = unsafe extern "C" fn(*mut c_void, usize, *mut c_void, usize) -> usize;
+type Unpack = unsafe extern "C" fn(*mut c_void, usize, *const c_void, usize) -> Status;
+
 /// The functions that pack and unpack a user's own datatype. They must not call the worker.
 #[derive(Clone, Copy)]
 pub struct GenericOps {
     pub start_pack: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void,
     pub start_unpack: unsafe extern "C" fn(*mut c_void, *mut c_void, usize) -> *mut c_void,
     pub packed_size: unsafe extern "C" fn(*mut c_void) -> usize,
-    pub pack: unsafe extern "C" fn(*mut c_void, usize, *mut c_void, usize) -> usize,
-    pub unpack: unsafe extern "C" fn(*mut c_void, usize, *const c_void, usize) -> Status,
+    pub pack: Pack,
+    pub unpack: Unpack,
     pub finish: unsafe extern "C" fn(*mut c_void),
 }
 
@@ -30,19 +33,17 @@ pub struct Generic {
     pub context: *mut c_void,
 }
 
-/// A generic datatype at work on one buffer. It has its own copy of the functions, because MPICH
-/// destroys a datatype from within `finish`.
-struct Packer {
-    ops: GenericOps,
+/// A generic datatype at work on one buffer. The functions are copied, because MPICH destroys a
+/// datatype from within `finish`.
+struct Session {
     state: *mut c_void,
-    /// The first pieces of a message that is still arriving.
-    staged: Vec<u8>,
+    finish: unsafe extern "C" fn(*mut c_void),
 }
 
-impl Drop for Packer {
+impl Drop for Session {
     fn drop(&mut self) {
         // SAFETY: the state came from a start function of the same type.
-        unsafe { (self.ops.finish)(self.state) };
+        unsafe { (self.finish)(self.state) };
     }
 }
 
@@ -54,7 +55,8 @@ enum Layout {
         index: u32,
         start: usize,
     },
-    Generic(Box<Packer>),
+    Packed(Session, Pack),
+    Unpacked(Session, Unpack),
 }
 
 /// Memory that the user has lent for one operation. It is dropped before the operation's request
@@ -65,6 +67,8 @@ pub struct Buffer {
 }
 
 impl Buffer {
+    /// The most that [`Self::packed`] takes.
+    pub(crate) const SMALL: usize = 2048;
     pub(crate) const EMPTY: Self =
         Self { length: 0, layout: Layout::Contiguous(std::ptr::dangling_mut()) };
 
@@ -114,8 +118,13 @@ impl Buffer {
             } else {
                 (ops.start_unpack)(context, address, count)
             };
-            let packer = Packer { ops, state, staged: Vec::new() };
-            Self { length: (ops.packed_size)(state), layout: Layout::Generic(Box::new(packer)) }
+            let session = Session { state, finish: ops.finish };
+            let layout = if sending {
+                Layout::Packed(session, ops.pack)
+            } else {
+                Layout::Unpacked(session, ops.unpack)
+            };
+            Self { length: (ops.packed_size)(state), layout }
         }
     }
 
@@ -136,7 +145,7 @@ impl Buffer {
     }
 
     pub(crate) fn is_generic(&self) -> bool {
-        matches!(self.layout, Layout::Generic(_))
+        matches!(self.layout, Layout::Packed(..) | Layout::Unpacked(..))
     }
 
     /// A second view of plain memory, for a holder of a part of the same request.
@@ -146,18 +155,18 @@ impl Buffer {
             &Layout::Scattered { pieces, index, start } => {
                 Layout::Scattered { pieces, index, start }
             }
-            Layout::Generic(_) => return None,
+            Layout::Packed(..) | Layout::Unpacked(..) => return None,
         };
         Some(Self { length: self.length, layout })
     }
 
     /// The run of plain memory that starts at `offset`, which is empty if there is none.
-    #[inline]
+    #[inline(always)]
     fn locate(&mut self, offset: usize) -> IoVec {
         let none = IoVec { address: std::ptr::dangling_mut(), length: 0 };
         let (piece, start) = match &mut self.layout {
             _ if offset >= self.length => return none,
-            Layout::Generic(_) => return none,
+            Layout::Packed(..) | Layout::Unpacked(..) => return none,
             Layout::Contiguous(address) => (IoVec { address: *address, length: self.length }, 0),
             Layout::Scattered { pieces, index, start } => {
                 // SAFETY: the constructor's caller vouched for the list, whose lengths add up to
@@ -194,58 +203,63 @@ impl Buffer {
         unsafe { slice::from_raw_parts_mut(address, length) }
     }
 
-    /// Stores `bytes` at `offset`. `ends` tells whether they end a message of the sender's: a
-    /// generic type is given only whole ones, since MPICH can unpack only what it packed at once.
     #[inline(always)]
-    pub(crate) fn write(&mut self, offset: usize, bytes: &[u8], ends: bool) -> Status {
+    pub(crate) fn write(&mut self, offset: usize, bytes: &[u8]) -> Status {
         if offset > self.length || bytes.len() > self.length - offset {
             return Status::MESSAGE_TRUNCATED;
         }
         let Layout::Contiguous(address) = self.layout else {
-            return self.write_pieces(offset, bytes, ends);
+            return self.write_pieces(offset, bytes);
         };
         // SAFETY: the range was checked to lie in the buffer.
         unsafe { ucs::copy(bytes, address.add(offset)) };
         Status::OK
     }
 
-    fn write_pieces(&mut self, mut offset: usize, mut bytes: &[u8], ends: bool) -> Status {
-        if let Layout::Generic(packer) = &mut self.layout {
-            let start = offset.saturating_sub(packer.staged.len());
-            if !ends || !packer.staged.is_empty() {
-                packer.staged.extend_from_slice(bytes);
-            }
-            let bytes = if packer.staged.is_empty() { bytes } else { &packer.staged };
-            if !ends || bytes.is_empty() {
-                return Status::OK;
-            }
+    fn write_pieces(&mut self, mut offset: usize, mut bytes: &[u8]) -> Status {
+        if let (Layout::Unpacked(session, unpack), [_, ..]) = (&self.layout, bytes) {
             // SAFETY: the range lies within the packed size.
-            let status = unsafe {
-                (packer.ops.unpack)(packer.state, start, bytes.as_ptr().cast(), bytes.len())
-            };
-            packer.staged.clear();
+            let status =
+                unsafe { unpack(session.state, offset, bytes.as_ptr().cast(), bytes.len()) };
             return if status.is_error() { status } else { Status::OK };
         }
-        while !bytes.is_empty() {
-            let span = self.span_mut(offset);
+        while let span @ [_, ..] = self.span_mut(offset)
+            && !bytes.is_empty()
+        {
             let (piece, rest) = bytes.split_at(span.len().min(bytes.len()));
-            span[..piece.len()].copy_from_slice(piece);
+            // SAFETY: the span has room for the piece.
+            unsafe { ucs::copy(piece, span.as_mut_ptr()) };
             (offset, bytes) = (offset + piece.len(), rest);
         }
         Status::OK
     }
 
+    /// Packs a small buffer of any layout on the stack, and calls `with` on the bytes.
+    #[inline]
+    pub(crate) fn packed<T>(&mut self, with: impl FnOnce(&[u8]) -> T) -> Option<T> {
+        let mut space = [mem::MaybeUninit::<u8>::uninit(); Self::SMALL];
+        // SAFETY: every byte is written before `with` reads it.
+        let room: &mut [u8] = unsafe { mem::transmute(space.get_mut(..self.length)?) };
+        let mut offset = 0;
+        while offset < room.len() {
+            offset += self.read_into(offset, &mut room[offset..]).ok()?;
+        }
+        Some(with(room))
+    }
+
     /// Fills the start of `room` with at least one of the bytes from `offset` on, and counts them.
+    #[inline]
     pub(crate) fn read_into(&mut self, offset: usize, room: &mut [u8]) -> Result<usize> {
         let most = room.len();
-        let Layout::Generic(packer) = &self.layout else {
+        let Layout::Packed(session, pack) = &self.layout else {
             let span = self.span(offset);
             let length = span.len().min(most);
-            room[..length].copy_from_slice(&span[..length]);
+            // SAFETY: both have the length, and the room is ours alone.
+            unsafe { ucs::copy(&span[..length], room.as_mut_ptr()) };
             return Ok(length);
         };
         // SAFETY: the function writes at most `most` bytes.
-        match unsafe { (packer.ops.pack)(packer.state, offset, room.as_mut_ptr().cast(), most) } {
+        match unsafe { pack(session.state, offset, room.as_mut_ptr().cast(), most) } {
             packed if (1..=most).contains(&packed) => Ok(packed),
             packed => Err(Status::INVALID_PARAM.because(format_args!(
                 "a generic datatype packed {packed} bytes when asked for at most {most}"

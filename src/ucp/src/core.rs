@@ -57,6 +57,6 @@ impl Core {
     /// Whether progress has work to do even if nothing arrives.
     #[inline(always)]
     pub fn has_chores(&self) -> bool {
-        (self.backlog.len() | self.pulls.len() | self.pushes.len()) != 0
+        (self.backlog.len() | self.pulls.len() | self.pushes.len() | self.am.orphans()) != 0
     }
 }

@@ -238,7 +238,10 @@ impl Worker {
         let connect = async move {
             if let Some((port, peer)) = local {
                 match port.dial(peer.clone(), Purpose::Private(token)).await {
-                    Ok(connection) => return Ok(connection),
+                    Ok(connection) => {
+                        request.moved();
+                        return Ok(connection);
+                    }
                     Err(error) => ucs::diag!("{peer} stays on tcp; posix: {error}"),
                 }
             }

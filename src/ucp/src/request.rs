@@ -81,6 +81,12 @@ impl Call {
         Self { callback, user_data, external, immediate }
     }
 
+    /// MPICH 5 loses an any-source receive whose callback runs before it has the request.
+    #[inline(always)]
+    pub(crate) fn defers_callback(&self) -> bool {
+        matches!(self.callback, Callback::Tag(_))
+    }
+
     #[inline(always)]
     pub(crate) fn may_skip_request(&self) -> bool {
         self.immediate != Immediate::Hidden
@@ -217,10 +223,13 @@ impl Handle {
         header.status.store(status.0, Release);
         // SAFETY: the maker of the `Call` vouched for the callback.
         unsafe {
+            if let Callback::Tag(call) = callback {
+                call(area, status, &info, user_data);
+                return released;
+            }
             match callback {
-                Callback::None => {}
+                Callback::None | Callback::Tag(_) => {}
                 Callback::Send(call) => call(area, status, user_data),
-                Callback::Tag(call) => call(area, status, &info, user_data),
                 Callback::Length(call) => call(area, status, info.length, user_data),
                 Callback::OldSend(call) => call(area, status),
                 Callback::OldTag(call) => call(area, status, &mut info),
@@ -334,14 +343,14 @@ impl Completions {
     #[inline(always)]
     pub fn open(&mut self, call: &Call, worker: &Worker) -> Request {
         let handle = self.spare(call).unwrap_or_else(|| self.grow());
-        Self::prepare(handle, call, worker, IN_CALL)
+        Self::prepare(handle, call, worker, None)
     }
 
-    /// Opens a request that cannot end within its call, if one is at hand.
+    /// Opens the request of a receive that is about to be posted at `place`, if one is at hand.
     #[inline(always)]
-    pub fn open_pending(&mut self, call: &Call, worker: &Worker) -> Option<Request> {
+    pub fn open_posted(&mut self, call: &Call, worker: &Worker, place: u32) -> Option<Request> {
         let handle = self.spare(call)?;
-        Some(Self::prepare(handle, call, worker, 0))
+        Some(Self::prepare(handle, call, worker, Some(place)))
     }
 
     #[inline(always)]
@@ -355,18 +364,19 @@ impl Completions {
     }
 
     #[inline(always)]
-    fn prepare(handle: Handle, call: &Call, worker: &Worker, flags: u8) -> Request {
+    fn prepare(handle: Handle, call: &Call, worker: &Worker, posted: Option<u32>) -> Request {
+        let flags = if posted.is_some() { 0 } else { IN_CALL };
         let header = Header {
             callback: call.callback.into(),
             user_data: call.user_data.into(),
             worker: worker.into(),
             info: Cell::default(),
-            place: 0.into(),
+            place: u64::from(posted.unwrap_or(0)).into(),
             parts: 1.into(),
             status: Status::INPROGRESS.0.into(),
             outcome: Status::OK.into(),
             flags: Cell::new(if call.external.is_some() { flags | EXTERNAL } else { flags }),
-            whereabouts: Whereabouts::Nowhere.into(),
+            whereabouts: posted.map_or(Whereabouts::Nowhere, |_| Whereabouts::Posted).into(),
         };
         // SAFETY: the memory is a free slot's, or the user lent it through the `Call`.
         unsafe { handle.0.write(header) };

@@ -32,7 +32,7 @@ impl Receive {
     fn fill(&mut self, piece: Piece<'_>) -> usize {
         let length = piece.length().min(self.buffer.length() - self.filled);
         if let (Piece::Bytes(bytes), Status::OK) = (piece, self.status) {
-            self.status = self.buffer.write(self.filled, &bytes[..length], true);
+            self.status = self.buffer.write(self.filled, &bytes[..length]);
         }
         self.filled += length;
         length

@@ -1,4 +1,4 @@
-//! Copying of a few bytes without a call to `memcpy`.
+//! Copying of a few bytes without a call to `memcpy`, and a hint to the cache.
 
 use std::ptr;
 
@@ -36,4 +36,15 @@ pub unsafe fn copy(source: &[u8], target: *mut u8) {
             ends::<1>(source, target);
         }
     }
+}
+
+/// Starts to take the cache line at `address` from other processors, so that a write need not wait.
+#[inline(always)]
+pub fn prefetch_for_write(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and processors without this one skip it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+    };
+    let _ = address;
 }

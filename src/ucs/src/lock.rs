@@ -19,6 +19,7 @@ pub struct Guard<'a>(Option<&'a WorkerLock>);
 const COURTESY: u32 = if cfg!(loom) { 1 } else { 256 };
 
 #[cfg(not(loom))]
+#[inline(always)]
 fn thread_id() -> usize {
     // SAFETY: pthread_self has no preconditions.
     unsafe { libc::pthread_self() as usize }

@@ -158,7 +158,7 @@ impl Core {
                     );
                 }
             }
-            if let Some((Inflow { sink: sink @ Sink::Receive { .. }, .. }, _)) =
+            if let Some((Inflow { sink: sink @ (Sink::Receive { .. } | Sink::Whole(..)), .. }, _)) =
                 self.links.get_mut(key).and_then(|link| link.inflow.as_mut())
             {
                 let sink = std::mem::replace(sink, Sink::Nowhere);

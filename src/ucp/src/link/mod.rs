@@ -24,7 +24,7 @@ use crate::{endpoint::EpKey, message::Message, request::Request, rma::Accesses, 
 pub(crate) type LinkKey = Key<Link>;
 
 /// From this size on, a message to a local peer is announced and copied once.
-const RENDEZVOUS_LOCAL: usize = (16 << 10) + 1;
+const RENDEZVOUS_LOCAL: usize = (32 << 10) + 1;
 /// The same over TCP, where it only saves the receiver from holding an unexpected message.
 const RENDEZVOUS_NETWORK: usize = (256 << 10) + 1;
 
@@ -145,6 +145,12 @@ impl Link {
                 .lane
                 .as_mut()
                 .is_some_and(|lane| lane.send_short(header.id, [header.bytes(), prefix, payload]))
+    }
+
+    /// Whether [`Self::send_short`] would take a small message of `length` bytes in all.
+    #[inline]
+    pub fn has_room(&self, length: usize) -> bool {
+        self.clear && matches!(&self.lane, Some(Lane::Sm(lane)) if lane.has_room(length))
     }
 
     #[inline]

@@ -13,7 +13,7 @@ use crate::{
     core::Core,
     endpoint::EpKey,
     message::{self, Message, TAG},
-    op::{OpKey, OpKind},
+    op::{Op, OpKey, OpKind},
     request::Request,
     rma::Region,
     rndv::Offered,
@@ -40,6 +40,9 @@ pub(crate) enum Sink {
     Active(Box<Arrival>),
     Stream(EpKey),
     Op(OpKey),
+    /// On the way to a generic datatype, which is given only whole messages: MPICH can unpack only
+    /// what it packed at once.
+    Whole(Collector, Box<Inflow>),
     /// A put, at an address in the region.
     Region(Arc<Region>),
 }
@@ -66,9 +69,9 @@ impl Piece<'_> {
         }
     }
 
-    pub fn write(self, buffer: &mut Buffer, offset: usize, ends: bool) -> Status {
+    pub fn write(self, buffer: &mut Buffer, offset: usize) -> Status {
         match self {
-            Self::Bytes(bytes) => buffer.write(offset, bytes, ends),
+            Self::Bytes(bytes) => buffer.write(offset, bytes),
             Self::Placed(_) => Status::OK,
         }
     }
@@ -179,6 +182,23 @@ impl Core {
             _ if length > 0 => return Err(BROKEN),
             _ => return self.on_control(key, message).ok_or(BROKEN),
         };
+        let needs_whole = |sink: &Sink| match sink {
+            Sink::Receive { buffer, status, .. } => buffer.is_generic() && *status == Status::OK,
+            Sink::Op(op) => {
+                matches!(self.ops.get(*op), Some(Op { kind: OpKind::Incoming(incoming), .. }) if incoming.buffer.is_generic())
+            }
+            _ => false,
+        };
+        let inflow = if remaining > 0 && needs_whole(&inflow.sink) {
+            let mut bytes = Collector::default();
+            if let Err(status) = bytes.prepare(length) {
+                self.end_sink(inflow.sink, status);
+                return Err(status);
+            }
+            Sink::Whole(bytes, Box::new(inflow)).into()
+        } else {
+            inflow
+        };
         self.feed(key, inflow, Piece::Bytes(payload), remaining);
         Ok(())
     }
@@ -235,18 +255,21 @@ impl Core {
         match &mut inflow.sink {
             Sink::Nowhere => {}
             Sink::Receive { buffer, status: status @ Status::OK, .. } => {
-                *status = piece.write(buffer, offset, ends)
+                *status = piece.write(buffer, offset)
             }
             Sink::Receive { .. } => {}
-            Sink::Unexpected { bytes, .. } => piece.collect(bytes),
+            Sink::Unexpected { bytes, .. } | Sink::Whole(bytes, _) => piece.collect(bytes),
             Sink::Active(arrival) => piece.collect(&mut arrival.bytes),
             Sink::Stream(ep) => self.on_stream_piece(*ep, piece, ends),
-            Sink::Op(op) => self.on_data_piece(*op, offset, piece, ends),
+            Sink::Op(op) => self.on_data_piece(*op, offset, piece),
             Sink::Region(region) => self.on_put_piece(key, region, offset, piece),
         }
         match (self.links.get_mut(key), inflow.sink) {
             (_, Sink::Unexpected { tag, ack, bytes }) if ends => {
                 self.on_collected_tag(key, tag, ack, bytes.0)
+            }
+            (_, Sink::Whole(bytes, inner)) if ends => {
+                self.feed(key, *inner, Piece::Bytes(&bytes.0), 0)
             }
             (_, Sink::Active(arrival)) if ends => self.am_arrived(*arrival),
             (Some(link), sink) if !ends => {
@@ -259,9 +282,13 @@ impl Core {
     }
 
     pub(super) fn end_sink(&mut self, sink: Sink, ending: Status) {
-        if let Sink::Receive { buffer, request, status } = sink {
-            drop(buffer);
-            self.completions.finish(request, if status.is_error() { status } else { ending });
+        match sink {
+            Sink::Receive { buffer, request, status } => {
+                drop(buffer);
+                self.completions.finish(request, if status.is_error() { status } else { ending });
+            }
+            Sink::Whole(_, inner) => self.end_sink(inner.sink, ending),
+            _ => {}
         }
     }
 }
@@ -274,7 +301,7 @@ impl Destinations for Core {
         let mut pin;
         let destination = match sink {
             Sink::Receive { buffer, status: Status::OK, .. } => Some(buffer.span_mut(*offset)),
-            Sink::Unexpected { bytes, .. } => Some(bytes.room()),
+            Sink::Unexpected { bytes, .. } | Sink::Whole(bytes, _) => Some(bytes.room()),
             Sink::Active(arrival) => Some(arrival.bytes.room()),
             Sink::Stream(ep) if self.endpoints.get(*ep).is_some() => self.streams.room(*ep),
             Sink::Op(op) => match self.ops.get_mut(*op).map(|op| &mut op.kind) {

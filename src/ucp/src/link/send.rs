@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// The most pieces of large payloads that one link sends before other work gets a turn.
-const BULK_PER_TURN: u32 = 16;
+const BULK_PER_TURN: u32 = 32;
 /// A queue that grew past this many entries gives its memory back when it empties.
 const QUEUE_KEPT: usize = 1024;
 

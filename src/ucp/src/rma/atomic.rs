@@ -49,8 +49,8 @@ impl Atomic {
         macro_rules! apply {
             ($atomic:ty) => {{
                 // SAFETY: as the caller vouches.
-                let (word, operand) =
-                    (unsafe { <$atomic>::from_ptr(word.cast()) }, self.operand as _);
+                let word = unsafe { <$atomic>::from_ptr(word.cast()) };
+                let operand = self.operand as _;
                 match self.op {
                     AtomicOp::Add => word.fetch_add(operand, SeqCst),
                     AtomicOp::Swap => word.swap(operand, SeqCst),

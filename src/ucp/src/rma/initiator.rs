@@ -36,7 +36,7 @@ impl Access {
                 }
                 Self::Put(buffer) => return put_pieces(buffer, target),
                 Self::Get(mut buffer) => {
-                    return buffer.write(0, slice::from_raw_parts(target, buffer.length()), true);
+                    return buffer.write(0, slice::from_raw_parts(target, buffer.length()));
                 }
                 Self::Atomic(atomic, result) => {
                     let value = atomic.apply(target);
@@ -280,11 +280,10 @@ impl Core {
     ) {
         self.honour_fence(link, key.window.is_some());
         if let Some(window) = key.window.clone() {
-            // SAFETY: the access was admitted to the region that the window shows.
-            let perform = move || {
-                window
-                    .at(offset)
-                    .map_or_else(|status| status, |target| unsafe { access.perform(target) })
+            let perform = move || match window.at(offset) {
+                // SAFETY: the access was admitted to the region that the window shows.
+                Ok(target) => unsafe { access.perform(target) },
+                Err(status) => status,
             };
             return match self.links.get_mut(link).filter(|link| !link.rma.lets_pass()) {
                 Some(held) => {

@@ -41,6 +41,8 @@ pub(crate) struct Accesses {
     listed: bool,
     /// As a target: the first of the peer's writes that failed since its last flush.
     pub refused: Option<Status>,
+    /// As a target: the addresses between which the gets that wait to be answered lie.
+    pub being_read: Option<std::ops::Range<usize>>,
 }
 
 impl Accesses {
@@ -68,7 +70,12 @@ impl Core {
     pub(crate) fn move_accesses(&mut self, from: LinkKey, to: LinkKey) {
         let accesses = self.links.get_mut(from).map(|link| mem::take(&mut link.rma));
         if let Some((accesses, link)) = accesses.zip(self.links.get_mut(to)) {
-            link.rma = Accesses { listed: link.rma.listed, refused: link.rma.refused, ..accesses };
+            link.rma = Accesses {
+                listed: link.rma.listed,
+                refused: link.rma.refused,
+                being_read: link.rma.being_read.take(),
+                ..accesses
+            };
             self.note_access(to, false);
         }
     }

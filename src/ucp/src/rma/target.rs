@@ -38,6 +38,21 @@ impl Core {
         }
     }
 
+    /// A get's answer is read from memory as it leaves. Before a write that came later can show in
+    /// one, the answers are copied: Open MPI 4 fetches and replaces with no fence between.
+    fn keep_answers_from(&mut self, key: LinkKey, address: u64, length: usize) {
+        let Some(link) = self.links.get_mut(key) else { return };
+        let start = address as usize;
+        if link
+            .rma
+            .being_read
+            .take_if(|range| start < range.end && range.start < start + length)
+            .is_some()
+        {
+            link.bulk.iter_mut().rev().try_for_each(Bulk::copy_out);
+        }
+    }
+
     pub(crate) fn on_put(
         &mut self,
         link: LinkKey,
@@ -46,7 +61,10 @@ impl Core {
         length: usize,
     ) -> Inflow {
         match self.admit(key, address, length, Rights::WRITE) {
-            Ok((region, offset)) => Inflow { sink: Sink::Region(region), offset },
+            Ok((region, offset)) => {
+                self.keep_answers_from(link, address, length);
+                Inflow { sink: Sink::Region(region), offset }
+            }
             Err(status) => {
                 self.refuse_write(link, status);
                 Sink::Nowhere.into()
@@ -88,6 +106,14 @@ impl Core {
                 .is_some_and(|bytes| link.send_short(Message::Data { sink, offset: 0 }, bytes))
         };
         if !(length <= SHORT_GET && region.pin().is_some_and(answer)) {
+            let start = region.extent.base + address;
+            let earlier = link
+                .rma
+                .being_read
+                .take()
+                .filter(|_| !link.bulk.is_empty())
+                .unwrap_or(start..start);
+            link.rma.being_read = Some(earlier.start.min(start)..earlier.end.max(start + length));
             link.bulk.push_back(Bulk::Region { region, address, length, sink, offset: 0 });
             self.enlist(key);
         }
@@ -104,6 +130,7 @@ impl Core {
         let rights = Rights { read: op != NONE, write: true };
         let result =
             self.admit(key, address, atomic.width(), rights).and_then(|(region, offset)| {
+                self.keep_answers_from(link, address, atomic.width());
                 region
                     .pin()
                     .ok_or(Status::INVALID_ADDR)?

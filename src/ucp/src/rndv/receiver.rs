@@ -103,10 +103,12 @@ impl Core {
             .claim(&offer)
             .zip(buffer.address())
             .filter(|(claim, _)| offer.address != 0 && claim.take());
-        // SAFETY: the buffer is large enough, and stays with the pull until that has ended.
-        match direct.and_then(|(claim, target)| {
-            Some((unsafe { claim.pull(offer.address, target, offer.length, helped) }?, target))
-        }) {
+        let start = |(claim, target): (Claim, *mut u8)| {
+            // SAFETY: the buffer is large enough, and stays with the pull until that has ended.
+            let pull = unsafe { claim.pull(offer.address, target, offer.length, helped) };
+            pull.map(|pull| (pull, target))
+        };
+        match direct.and_then(start) {
             Some((pull, target)) => {
                 if pull.wants_help() {
                     self.reply(offer.link, Message::Help { op: offer.op, address: target as u64 });
@@ -192,20 +194,14 @@ impl Core {
         fits.then_some(Inflow { sink: Sink::Op(key), offset })
     }
 
-    pub(crate) fn on_data_piece(
-        &mut self,
-        key: OpKey,
-        offset: usize,
-        piece: Piece<'_>,
-        ends: bool,
-    ) {
+    pub(crate) fn on_data_piece(&mut self, key: OpKey, offset: usize, piece: Piece<'_>) {
         let Some(crate::op::Op { link, kind: OpKind::Incoming(incoming), .. }) =
             self.ops.get_mut(key)
         else {
             return;
         };
         if incoming.status == Status::OK {
-            incoming.status = piece.write(&mut incoming.buffer, offset, ends);
+            incoming.status = piece.write(&mut incoming.buffer, offset);
         }
         incoming.received += piece.length();
         if incoming.received >= incoming.length {

@@ -23,7 +23,7 @@ const PIECE: usize = 1 << 20;
 const SPREAD_PIECE: usize = 128 << 10;
 /// A piece that is packed, unpacked or copied on its way stays in the cache, and fits one record
 /// of a ring.
-const SMALL_PIECE_LOCAL: usize = 16 << 10;
+const SMALL_PIECE_LOCAL: usize = 8 << 10;
 const SMALL_PIECE_NETWORK: usize = 128 << 10;
 
 /// A message on offer.
@@ -60,8 +60,39 @@ pub(crate) enum Bulk {
         sink: u64,
         offset: usize,
     },
+    /// The rest of the answer to a get, which was copied.
+    Copied {
+        bytes: Vec<u8>,
+        sink: u64,
+        offset: usize,
+    },
     /// An answer that must not pass the pieces before it.
     Reply(Message),
+}
+
+impl Bulk {
+    /// Copies what is left of a get's answer. `None` at one that is copied already, as all before
+    /// it then are.
+    pub fn copy_out(&mut self) -> Option<()> {
+        match *self {
+            Self::Copied { .. } => return None,
+            Self::Region { ref region, address, length, sink, offset } => {
+                let mut bytes = Vec::new();
+                let copied = region.pin().map(|pin| {
+                    pin.buffer(address, length).read(offset, length - offset, &mut bytes)
+                });
+                *self = match copied {
+                    Some(Ok(_)) => Self::Copied { bytes, sink, offset },
+                    failed => Self::Reply(Message::done(
+                        sink,
+                        failed.map_or(Status::INVALID_ADDR, |_| Status::NO_MEMORY),
+                    )),
+                };
+            }
+            _ => {}
+        }
+        Some(())
+    }
 }
 
 pub(crate) enum NextPiece {
@@ -269,6 +300,13 @@ impl Core {
         let large = if link.has_rails() { SPREAD_PIECE } else { PIECE };
         let (outgoing, is_last) = match link.bulk.front_mut()? {
             Bulk::Reply(message) => (Outgoing::bare(*message), true),
+            Bulk::Copied { bytes, sink, offset } => {
+                let message = Message::Data { sink: *sink, offset: *offset as u64 };
+                (
+                    Outgoing::new(message, Body::owned(std::mem::take(bytes)), EpKey::NONE, None),
+                    true,
+                )
+            }
             Bulk::Region { region, address, length, sink, offset } => match region.pin() {
                 Some(pin) => {
                     let piece = small.min(*length - *offset);

@@ -10,7 +10,6 @@ struct Entry<T> {
     /// Only the bits under the mask.
     tag: u64,
     mask: u64,
-    sequence: u64,
     value: T,
 }
 
@@ -22,10 +21,16 @@ struct Index {
     buckets: Buckets,
     /// Each mask in use, and how many receives have it.
     masks: Vec<(u64, usize)>,
+    /// The order in which the receives were posted, by place, and the number for the next.
+    order: Vec<u64>,
+    posted: u64,
 }
 
 impl Index {
-    fn count(&mut self, mask: u64) {
+    fn count(&mut self, place: u32, mask: u64) {
+        self.order.resize(self.order.len().max(place as usize + 1), 0);
+        self.order[place as usize] = self.posted;
+        self.posted += 1;
         match self.masks.iter_mut().find(|(other, _)| *other == mask) {
             Some((_, count)) => *count += 1,
             None => self.masks.push((mask, 1)),
@@ -35,13 +40,12 @@ impl Index {
 
 pub struct Posted<T> {
     list: List<Entry<T>>,
-    index: Option<Index>,
-    sequence: u64,
+    index: Option<Box<Index>>,
 }
 
 impl<T> Default for Posted<T> {
     fn default() -> Self {
-        Self { list: List::default(), index: None, sequence: 0 }
+        Self { list: List::default(), index: None }
     }
 }
 
@@ -49,18 +53,23 @@ impl<T> Posted<T> {
     /// Adds a receive, and returns the place from which it can be removed.
     #[inline(always)]
     pub fn push(&mut self, tag: u64, mask: u64, value: T) -> u32 {
-        self.sequence += 1;
-        let place = self.list.push(Entry { tag: tag & mask, mask, sequence: self.sequence, value });
+        let place = self.list.push(Entry { tag: tag & mask, mask, value });
         if self.index.is_some() {
             self.add_to_index(place, tag, mask);
         }
         place
     }
 
-    /// Whether a push is no more than linking an entry in.
+    /// The place for the next receive, if adding it is no more than linking it in.
     #[inline(always)]
-    pub fn is_plain(&self) -> bool {
-        self.index.is_none() && self.list.has_room()
+    pub fn plain_place(&self) -> Option<u32> {
+        self.list.vacancy().filter(|_| self.index.is_none())
+    }
+
+    /// Adds a receive at the place that [`Self::plain_place`] has just given.
+    #[inline(always)]
+    pub fn push_plain(&mut self, tag: u64, mask: u64, value: T) {
+        self.list.push(Entry { tag: tag & mask, mask, value });
     }
 
     #[inline(never)]
@@ -68,7 +77,7 @@ impl<T> Posted<T> {
         self.index.take_if(|index| index.buckets.is_crowded(&self.list));
         if let Some(index) = &mut self.index {
             index.buckets.insert(key(tag, mask), place);
-            index.count(mask);
+            index.count(place, mask);
         }
     }
 
@@ -103,10 +112,12 @@ impl<T> Posted<T> {
     /// Removes the oldest receive of all, if `tag` matches it and `wanted` accepts it.
     #[inline(always)]
     pub fn take_first(&mut self, tag: u64, wanted: impl FnOnce(&T) -> bool) -> Option<T> {
-        let (place, first) = self.list.iter().next()?;
-        let is_meant =
-            tag & first.mask == first.tag && self.index.is_none() && wanted(&first.value);
-        if is_meant { self.list.remove(place).map(|entry| entry.value) } else { None }
+        if self.index.is_some() {
+            return None;
+        }
+        self.list
+            .pop_if(|first| tag & first.mask == first.tag && wanted(&first.value))
+            .map(|entry| entry.value)
     }
 
     #[inline(always)]
@@ -128,15 +139,17 @@ impl<T> Posted<T> {
             let mut index = Index {
                 buckets: Buckets::of(list, |entry| key(entry.tag, entry.mask)),
                 masks: Vec::new(),
+                order: Vec::new(),
+                posted: 0,
             };
-            list.iter().for_each(|(_, entry)| index.count(entry.mask));
-            index
+            list.iter().for_each(|(place, entry)| index.count(place, entry.mask));
+            Box::new(index)
         });
         let oldest_with = |&(mask, _): &(u64, usize)| {
             index.buckets.candidates(key(tag, mask)).find_map(|place| {
                 list.get(place)
                     .filter(|entry| entry.mask == mask && entry.tag == tag & mask)
-                    .map(|entry| (entry.sequence, place))
+                    .map(|_| (index.order[place as usize], place))
             })
         };
         index.masks.iter().filter_map(oldest_with).min().map(|(_, place)| place)

@@ -93,32 +93,29 @@ impl Worker {
         call: &Call,
     ) -> Option<Handle> {
         let core = &mut self.lockless_state()?.core;
-        if !(self.features.tag && core.tags.unexpected.is_empty() && core.tags.posted.is_plain())
-            || call.immediate == Immediate::Required
-        {
-            return None;
-        }
-        let request = core.completions.open_pending(call, self)?;
-        let handle = request.handle();
+        let request =
+            if self.features.tag { core.open_plain_receive(call, self)? } else { return None };
         // SAFETY: as the caller vouches.
-        core.post_receive(
-            tag,
-            mask,
-            Receive { buffer: unsafe { Buffer::contiguous(address, length) }, request },
-        );
-        Some(handle)
+        let buffer = unsafe { Buffer::contiguous(address, length) };
+        Some(core.post_plain(tag, mask, Receive { buffer, request }))
     }
 
     #[inline(always)]
     pub fn tag_recv(&self, tag: u64, mask: u64, buffer: Buffer, call: &Call) -> Outcome {
+        let _guard = self.lock();
+        let mut state = self.state();
+        if let Some(request) = state.core.open_plain_receive(call, self) {
+            return Outcome::Pending(state.core.post_plain(tag, mask, Receive { buffer, request }));
+        }
+        drop(state);
+        self.match_or_post(tag, mask, buffer, call)
+    }
+
+    #[inline(never)]
+    fn match_or_post(&self, tag: u64, mask: u64, buffer: Buffer, call: &Call) -> Outcome {
         let at_once = call.immediate == Immediate::Required;
         self.operate(call, |state, request| {
-            let (core, receive) = (&mut state.core, Receive { buffer, request });
-            if core.tags.unexpected.is_empty() && !at_once {
-                core.post_receive(tag, mask, receive)
-            } else {
-                core.tag_recv(tag, mask, receive, at_once)
-            }
+            state.core.tag_recv(tag, mask, Receive { buffer, request }, at_once)
         })
     }
 
@@ -150,14 +147,22 @@ impl Worker {
 }
 
 impl Core {
+    /// A request for a receive that is sure to be posted, and cheaply.
     #[inline(always)]
-    fn post_receive(&mut self, tag: u64, mask: u64, receive: Receive) {
-        let handle = receive.request.handle();
-        let place = self.tags.posted.push(tag, mask, receive);
-        handle.set_whereabouts(Whereabouts::Posted, place.into());
+    fn open_plain_receive(&mut self, call: &Call, worker: &Worker) -> Option<Request> {
+        let is_plain = self.tags.unexpected.is_empty() && call.immediate != Immediate::Required;
+        let place = self.tags.posted.plain_place().filter(|_| is_plain)?;
+        self.completions.open_posted(call, worker, place)
     }
 
-    #[inline(never)]
+    #[inline(always)]
+    fn post_plain(&mut self, tag: u64, mask: u64, receive: Receive) -> Handle {
+        let handle = receive.request.handle();
+        self.tags.posted.push_plain(tag, mask, receive);
+        handle
+    }
+
+    #[inline(always)]
     fn tag_recv(&mut self, tag: u64, mask: u64, receive: Receive, at_once: bool) {
         let found = self.find_unexpected(tag, mask, !at_once);
         let is_whole = |place: &u32| {
@@ -169,7 +174,13 @@ impl Core {
         {
             Some(Probed(tag, held)) => self.receive_held(tag, held, receive),
             None if at_once => receive.finish(&mut self.completions, Status::NO_RESOURCE),
-            None => self.post_receive(tag, mask, receive),
+            None => {
+                let handle = receive.request.handle();
+                handle.set_whereabouts(
+                    Whereabouts::Posted,
+                    self.tags.posted.push(tag, mask, receive).into(),
+                );
+            }
         }
     }
 
@@ -229,7 +240,7 @@ impl Core {
         mut receive: Receive,
     ) {
         receive.request.set_info(Info { tag, length: bytes.len() });
-        let status = receive.buffer.write(0, bytes, true);
+        let status = receive.buffer.write(0, bytes);
         receive.finish(&mut self.completions, status);
         self.consumed(link, ack, bytes.len());
     }
@@ -266,7 +277,7 @@ impl Core {
             length <= UNCOUNTED.min(receive.buffer.length()) && receive.buffer.address().is_some()
         };
         let Receive { mut buffer, request } = self.tags.posted.take_first(tag, fits)?;
-        buffer.write(0, bytes, true);
+        buffer.write(0, bytes);
         // Contiguous memory has nothing to drop, which the compiler no longer knows.
         std::mem::forget(buffer);
         Some(request.succeed(Info { tag, length }))

@@ -27,6 +27,15 @@ impl Link {
         }
     }
 
+    #[inline(always)]
+    fn send_tag(&mut self, tag: u64, bytes: &[u8]) -> bool {
+        let sent = self.takes_eagerly(bytes.len()) && self.send_short(Message::Tag { tag }, bytes);
+        if sent {
+            self.charge(bytes.len());
+        }
+        sent
+    }
+
     pub(crate) fn refund(&mut self, length: usize) {
         if length > UNCOUNTED {
             self.credit = self.credit.saturating_add(length);
@@ -44,19 +53,27 @@ impl Endpoint {
     /// Sends `bytes` at once, with no request, if they are few and the lane has room.
     #[inline(always)]
     pub fn try_tag_send(&self, tag: u64, bytes: &[u8]) -> bool {
-        self.at_once(&Call::PLAIN, |link| {
-            let sent =
-                link.takes_eagerly(bytes.len()) && link.send_short(Message::Tag { tag }, bytes);
-            if sent {
-                link.charge(bytes.len());
-            }
-            sent
-        })
+        self.at_once(&Call::PLAIN, |link| link.send_tag(tag, bytes))
     }
 
     /// A `synchronous` send completes only once it has been matched.
-    pub fn tag_send(&self, tag: u64, buffer: Buffer, synchronous: bool, call: &Call) -> Outcome {
+    pub fn tag_send(
+        &self,
+        tag: u64,
+        mut buffer: Buffer,
+        synchronous: bool,
+        call: &Call,
+    ) -> Outcome {
         let length = buffer.length();
+        // Room is found first, since a generic datatype may not expect to pack twice.
+        let send_packed = |link: &mut Link| {
+            link.takes_eagerly(length)
+                && link.has_room(8 + length)
+                && buffer.packed(|bytes| link.send_tag(tag, bytes)) == Some(true)
+        };
+        if !synchronous && length <= Buffer::SMALL && self.at_once(call, send_packed) {
+            return Outcome::OK;
+        }
         self.operate(
             call,
             length,

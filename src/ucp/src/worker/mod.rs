@@ -24,6 +24,7 @@ use crate::{
     am::ActiveMessages,
     core::Core,
     request::{Completions, Request},
+    upcall::Upcall,
 };
 
 #[derive(Default)]
@@ -59,6 +60,8 @@ pub struct Worker {
     pub(crate) transport: Arc<uct::Worker>,
     /// Whether a fence may be holding back any endpoint's accesses. Used under the lock.
     pub(crate) fenced: Cell<bool>,
+    /// Whether the last progress call found nothing.
+    was_idle: Cell<bool>,
     wakeup: Option<Wakeup>,
     /// The process in which the worker first had to do with peers.
     pub(crate) home: OnceLock<Generation>,
@@ -113,6 +116,7 @@ impl Worker {
             context: context.clone(),
             transport,
             fenced: false.into(),
+            was_idle: false.into(),
             wakeup,
             home: OnceLock::new(),
         });
@@ -196,8 +200,13 @@ impl Worker {
             Some(status)
                 if call.immediate == Immediate::Hidden && !Self::is_refusal(status, handle) =>
             {
-                drop(state);
-                self.call_back(handle);
+                if call.defers_callback() {
+                    state.core.completions.upcalls.push_back(Upcall::Request(handle));
+                    state.wake_for_chores();
+                } else {
+                    drop(state);
+                    self.call_back(handle);
+                }
                 Outcome::Pending(handle)
             }
             Some(status) => {

@@ -27,6 +27,10 @@ impl Worker {
             && state.core.completions.upcalls.is_empty()
             && !self.has_more_than_rings(&state)
         {
+            // A caller that spins leaves the core to its other thread, and the cell to its writer.
+            if self.was_idle.replace(true) {
+                std::hint::spin_loop();
+            }
             return 0;
         }
         self.progress_rings()
@@ -40,19 +44,40 @@ impl Worker {
     #[inline(never)]
     fn progress_rings(&self) -> u32 {
         let _guard = self.lock.as_ref().map_or(Guard::NONE, WorkerLock::lock_last);
-        let mut count = 0;
-        while count < BURST && self.take_whole_message() {
-            count += 1;
-        }
+        // A caller that was waiting gets its message without a look at the next cell, which the
+        // sender's prefetcher has often taken away.
+        let most = if self.was_idle.take() { 1 } else { BURST };
+        let mut count = self.take_whole_messages(most);
         let mut state = self.state();
-        if !(state.ifaces.sm.is_idle() && state.core.completions.upcalls.is_empty()) {
+        if most == 1 {
+            state.ifaces.sm.expect_answer();
+        }
+        while (most, count) != (1, 1)
+            && count < BUDGET
+            && !(state.ifaces.sm.is_idle() && state.core.completions.upcalls.is_empty())
+        {
+            state.ifaces.sm.next_ring();
             drop(state);
-            count += self.drain(|state| (&mut state.ifaces.sm, &mut state.core));
+            let events = self.drain(1, |state| (&mut state.ifaces.sm, &mut state.core));
+            count += events + self.take_whole_messages(BURST);
             state = self.state();
+            if events == 0 {
+                break;
+            }
         }
         if self.has_more_than_rings(&state) {
             drop(state);
             count += self.progress_the_rest();
+        }
+        self.was_idle.set(count == 0);
+        count
+    }
+
+    #[inline(never)]
+    fn take_whole_messages(&self, most: u32) -> u32 {
+        let mut count = 0;
+        while count < most && self.take_whole_message() {
+            count += 1;
         }
         count
     }
@@ -92,12 +117,16 @@ impl Worker {
 
     /// Handles an interface's events and makes the calls that follow from them.
     #[inline(never)]
-    fn drain<I: Iface>(&self, parts: impl Fn(&mut State) -> (&mut I, &mut Core)) -> u32 {
+    fn drain<I: Iface>(
+        &self,
+        budget: u32,
+        parts: impl Fn(&mut State) -> (&mut I, &mut Core),
+    ) -> u32 {
         let mut count = 0;
         loop {
             let mut state = self.state();
             let (iface, core) = parts(&mut state);
-            let event = if count < BUDGET { iface.poll(core) } else { None };
+            let event = if count < budget { iface.poll(core) } else { None };
             let is_last = event.is_none();
             if let Some(event) = event {
                 core.on_event(event);
@@ -123,7 +152,7 @@ impl Worker {
         let poll_tcp = ifaces.tcp.has_peers() && (!ifaces.sm.has_peers() || ifaces.tcp.is_due());
         drop(state);
         if poll_tcp {
-            count += self.drain(|state| (&mut state.ifaces.tcp, &mut state.core));
+            count += self.drain(BUDGET, |state| (&mut state.ifaces.tcp, &mut state.core));
         }
         if count > 0 {
             count += self.make_upcalls();
@@ -133,6 +162,7 @@ impl Worker {
             self.state().ifaces.reap();
         }
         let mut state = self.state();
+        state.core.age_orphans();
         state.ifaces.tcp.end_round();
         state.wake_for_chores();
         count

@@ -18,8 +18,8 @@ use crate::{Ep, Gather, Sent};
 
 /// The longest record in a narrow ring: four fit, so that both sides can copy at once.
 const NARROW_RECORD: usize = 2944 - 8;
-/// The longest record in a wide ring: 16 KiB and a header.
-const WIDE_RECORD: usize = (16 << 10) + 120;
+/// The longest record in a wide ring: 8 KiB and a header.
+const WIDE_RECORD: usize = (8 << 10) + 120;
 /// How many of a worker's outgoing rings may be wide, which bounds its memory with many peers.
 const WIDE_RINGS: usize = 6;
 /// How often a wide ring is checked for being unused while another wants its place.
@@ -96,6 +96,12 @@ impl SmEp {
         Claim::new(&self.channel, slot)
     }
 
+    /// Whether a message of `length` bytes would go into the ring now, in one record.
+    #[inline]
+    pub fn has_room(&self, length: usize) -> bool {
+        length <= self.record_limit(length) && self.channel.producer.has_room(length as u16)
+    }
+
     pub fn shortcut(&self) -> Shortcut {
         Shortcut(self.channel.clone())
     }
@@ -165,8 +171,15 @@ impl SmEp {
     #[inline(never)]
     fn send_record(&mut self, id: u8, header: &[u8], prefix: &[u8], mut payload: &[u8]) -> bool {
         let length = header.len() + prefix.len() + payload.len();
-        length <= self.record_limit(length)
-            && self.push(WHOLE, id, length, &mut (header, &mut (prefix, &mut payload)))
+        if length > self.record_limit(length) {
+            return false;
+        }
+        if prefix.is_empty() && header.len() <= INLINE {
+            // SAFETY: `push` has made room for both, which are longer than the first line.
+            let fill = |body| unsafe { ring::fill_from_two(body, header, payload) };
+            return self.channel.push(Label { length: length as u16, id, kind: WHOLE }, fill);
+        }
+        self.push(WHOLE, id, length, &mut (header, &mut (prefix, &mut payload)))
     }
 }
 

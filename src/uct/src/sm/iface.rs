@@ -97,10 +97,26 @@ impl SmIface {
         channel.receive_whole().map(|(id, bytes)| (channel.cookie, id, bytes))
     }
 
+    /// After a message of one cell, starts to fetch the cell in which an answer would go. That
+    /// takes about as long as the user does to write one.
+    #[inline(always)]
+    pub fn expect_answer(&self) {
+        if let Some(channel) = self.polled.get(self.cursor)
+            && channel.consumer.held() == 1
+        {
+            ucs::prefetch_for_write(channel.producer.body());
+        }
+    }
+
     /// Keeps the bytes of the message that [`Self::poll_whole`] gave valid past the next poll.
     #[inline(always)]
     pub fn lease(&self) -> Option<Lease> {
         self.polled.get(self.cursor).map(Lease::new)
+    }
+
+    /// Gives the next ring the first turn.
+    pub fn next_ring(&mut self) {
+        self.cursor = if self.cursor + 1 < self.polled.len() { self.cursor + 1 } else { 0 };
     }
 
     /// Whether a record or the bell is waiting.
@@ -187,7 +203,7 @@ impl Iface for SmIface {
     fn poll(&mut self, _: &mut impl Destinations) -> Option<Event<'_>> {
         self.countdown -= 1;
         if self.countdown.is_multiple_of(STREAK) {
-            self.cursor = (self.cursor + 1) % self.polled.len().max(1);
+            self.next_ring();
             if self.countdown == 0 {
                 self.tick();
             }

@@ -16,6 +16,8 @@ pub const CELL: usize = 64;
 /// The bytes of a record that share a cell with its first word.
 pub const INLINE: usize = CELL - 8;
 
+const MAX_CELLS: usize = 4096;
+
 /// Two lines, because processors fetch neighbours in pairs.
 #[derive(Default)]
 #[repr(C, align(128))]
@@ -88,12 +90,22 @@ pub struct Producer<C> {
     limit: Cell<u32>,
     /// The last cell in use, which only a wrap record may take.
     end: Cell<u32>,
+    /// A bit for each cell whose first word may hold payload.
+    overwritten: [Cell<u64>; MAX_CELLS / 64],
 }
 
 impl<C: Cells> Producer<C> {
     pub fn new(cells: C) -> Self {
+        const { assert!(C::WIDE as usize <= MAX_CELLS) };
         let end = C::NARROW - 1;
-        Self { cells, lap: 1.into(), cell: 0.into(), limit: end.into(), end: end.into() }
+        Self {
+            cells,
+            lap: 1.into(),
+            cell: 0.into(),
+            limit: end.into(),
+            end: end.into(),
+            overwritten: [const { Cell::new(0) }; _],
+        }
     }
 
     #[inline(always)]
@@ -152,6 +164,10 @@ impl<C: Cells> Producer<C> {
             self.lap.set(self.lap.get().wrapping_add(1));
             self.cell.set(0);
             self.limit.set(behind_tail);
+            // Lap numbers come round again, so no cell goes unchecked for that long.
+            if self.lap.get() << 1 == 0 {
+                self.overwritten.iter().for_each(|marks| marks.set(u64::MAX));
+            }
         } else {
             self.limit.set(end);
         }
@@ -184,16 +200,27 @@ impl<C: Cells> Producer<C> {
     pub unsafe fn commit(&self, label: Label) {
         let (cell, lap) = (self.cell.get(), self.lap.get());
         let next = cell + cells_for(label.length.into());
-        // The consumer looks at the next cell as soon as it has this record. An old payload there
-        // must not pass for a record of this lap. The line is ours from the last lap, so the
-        // check is a cache hit, and the store all but never happens.
-        // SAFETY: `next` is at most `limit`.
-        let word = unsafe { self.cells.word(next) };
-        if (word.load(Relaxed) >> 32) as u32 == lap {
-            word.store(position(!lap, 0), Relaxed);
+        // The consumer looks at the next cell as soon as it has this record, and an old payload
+        // there must not pass for a record of this lap. Reading that cell could miss the cache
+        // while the consumer waits, so it is read only if a payload did lie there.
+        let (marks, bit) = (&self.overwritten[next as usize % MAX_CELLS / 64], 1 << (next % 64));
+        if marks.get() & bit != 0 {
+            marks.set(marks.get() & !bit);
+            // SAFETY: `next` is at most `limit`.
+            let word = unsafe { self.cells.word(next) };
+            if (word.load(Relaxed) >> 32) as u32 == lap {
+                word.store(position(!lap, 0), Relaxed);
+            }
         }
         self.stamp(label);
         self.cell.set(next);
+        let mut first = cell + 1;
+        while first < next {
+            let count = (next - first).min(64 - first % 64);
+            self.overwritten[first as usize % MAX_CELLS / 64]
+                .update(|marks| marks | u64::MAX >> (64 - count) << (first % 64));
+            first += count;
+        }
     }
 
     #[inline(always)]
@@ -313,6 +340,21 @@ pub unsafe fn fill(body: *mut u8, length: usize, source: &mut impl crate::Gather
     unsafe { ptr::copy_nonoverlapping(first.as_ptr(), body, INLINE) };
 }
 
+/// The same from a header that fits the first line, and a payload that runs past it.
+///
+/// # Safety
+/// `body` has room for both.
+#[inline(always)]
+pub unsafe fn fill_from_two(body: *mut u8, header: &[u8], payload: &[u8]) {
+    let (first, rest) = payload.split_at(INLINE - header.len());
+    // SAFETY: the caller vouches for the room.
+    unsafe {
+        ucs::copy(rest, body.add(INLINE));
+        ucs::copy(header, body);
+        ucs::copy(first, body.add(header.len()));
+    }
+}
+
 #[cfg(all(test, not(loom)))]
 mod tests {
     use std::collections::VecDeque;
@@ -335,7 +377,7 @@ mod tests {
                 match action {
                     0 => producer.widen(),
                     1 if producer.narrow() => segment.discard_wide_part(0),
-                    ..20 => {
+                    1..20 => {
                         let lure = position(producer.lap.get() + 1, 8).to_le_bytes();
                         let bytes: Vec<u8> = lure.into_iter().cycle().take(length.into()).collect();
                         // SAFETY: `push` made room.

@@ -27,6 +27,7 @@ impl Shortcut {
             return false;
         }
         let body = channel.producer.body();
+        ucs::prefetch_for_write(body);
         // SAFETY: there is room for one cell, which holds all three.
         unsafe {
             body.cast::<[u8; 8]>().write(header);

@@ -11,7 +11,10 @@ use rustix::net::{
 use ucs::{
     Error, Result, Status,
     config::Settings,
-    os::{Socket, service::Task},
+    os::{
+        Socket,
+        service::{self, Task},
+    },
     wire::VERSION,
 };
 
@@ -69,6 +72,17 @@ impl Request {
         Some(Self { socket: Some(socket), local, remote, greeting })
     }
 
+    /// Tells the client that it has been reached another way, and closes the socket.
+    pub fn moved(mut self) {
+        self.answer(Status::INPROGRESS);
+    }
+
+    fn answer(&mut self, status: Status) {
+        if let Some(socket) = self.socket.take() {
+            _ = send(socket, &verdict(status), SendFlags::NOSIGNAL);
+        }
+    }
+
     pub async fn accept(mut self) -> Result<crate::Connection> {
         let socket = self.socket.take().expect("a request is answered once");
         let answered = socket.write_all(&verdict(Status::OK), &[]).await;
@@ -79,9 +93,7 @@ impl Request {
 
 impl Drop for Request {
     fn drop(&mut self) {
-        if let Some(socket) = &self.socket {
-            _ = send(socket, &verdict(Status::REJECTED), SendFlags::NOSIGNAL);
-        }
+        self.answer(Status::REJECTED);
     }
 }
 
@@ -131,6 +143,10 @@ impl Client {
             .map_err(|error| Error::os(format_args!("the server has gone, or {foreign}"), error))?;
         if answer == *verdict(Status::OK) {
             Ok(Connection::ready(socket, 0))
+        } else if answer == *verdict(Status::INPROGRESS) {
+            // The other connection reaches the worker at any moment, which then drops this task.
+            service::sleep(settings.connect_timeout).await;
+            Err(Status::CONNECTION_RESET.because("the server's local connection never came"))
         } else if answer == *verdict(Status::REJECTED) {
             Err(Status::REJECTED.because("the server rejected the connection"))
         } else {

@@ -27,6 +27,8 @@ use ucs::{
 /// How long a closing connection waits for a peer that takes none of its last bytes.
 const LINGER: Duration = Duration::from_secs(30);
 
+const LOOPBACK_BACKLOG: i32 = 512 << 10;
+
 pub(super) fn socket(address: SocketAddr, settings: &Settings) -> Result<Socket> {
     let create = || {
         let socket = Socket::new(if address.is_ipv6() {
@@ -103,6 +105,11 @@ impl Connection {
             getsockname(&socket).ok().and_then(ip),
             getpeername(&socket).ok().flatten().and_then(ip),
         );
+        if own == peer {
+            // With no wire there is nothing to pace, and bytes are best read while still in a cache.
+            _ = set_tcp_congestion(&socket, "reno");
+            socket.limit_unsent(LOOPBACK_BACKLOG);
+        }
         crate::Connection::Tcp(Self {
             socket,
             session,
