@@ -129,6 +129,7 @@ CASE(cycles)
         cycle(&cycler, i);
     }
     peer_barrier(&peer);
+    progress_for(0.05);
     usage_report_growth(before);
     peer_barrier(&peer);
     if (is_server) {

@@ -36,8 +36,8 @@ fn options(id: u16, flags: u32) -> Option<AmOptions> {
 unsafe fn header_bytes<'a>(header: *const c_void, length: usize) -> Option<&'a [u8]> {
     match length {
         0 => Some(&[]),
-        // SAFETY: as the caller vouches.
         1..=MAX_AM_HEADER if !header.is_null() => {
+            // SAFETY: as the caller vouches.
             Some(unsafe { std::slice::from_raw_parts(header.cast(), length) })
         }
         _ => None,

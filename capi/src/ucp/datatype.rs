@@ -34,8 +34,8 @@ pub unsafe extern "C" fn ucp_dt_create_generic(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_dt_destroy(datatype: ucp_datatype_t) {
     if datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_GENERIC {
-        // SAFETY: the caller gives the datatype up.
         guard("ucp_dt_destroy", || {
+            // SAFETY: the caller gives the datatype up.
             generic(datatype).map(|generic| drop(unsafe { Box::from_raw(generic) }))
         });
     }

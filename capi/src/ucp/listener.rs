@@ -45,8 +45,8 @@ pub unsafe extern "C" fn ucp_listener_create(
 /// live on.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_listener_destroy(listener: ucp_listener_h) {
-    // SAFETY: the caller gives the handle up.
     guard("ucp_listener_destroy", || {
+        // SAFETY: the caller gives the handle up.
         pointer(listener).map(|listener| unsafe { Listener::destroy(listener) })
     });
 }

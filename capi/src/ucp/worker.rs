@@ -134,8 +134,8 @@ pub unsafe extern "C" fn ucp_worker_get_efd(worker: ucp_worker_h, fd: *mut c_int
 /// call `ucp_worker_progress` until it returns zero, and arm again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_arm(worker: ucp_worker_h) -> ucs_status_t {
-    // SAFETY: the handle is live.
     guard("ucp_worker_arm", || {
+        // SAFETY: the handle is live.
         Ok(if unsafe { object(worker) }?.arm()? { UCS_OK } else { UCS_ERR_BUSY })
     })
 }

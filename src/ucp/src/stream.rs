@@ -42,6 +42,7 @@ impl Receive {
         self.filled == self.buffer.length()
     }
 
+    #[inline(always)]
     fn is_satisfied(&self) -> bool {
         self.is_full() || self.filled > 0 && self.filled.is_multiple_of(self.unit)
     }
@@ -78,6 +79,7 @@ impl Inbox {
         }
     }
 
+    #[inline(always)]
     fn pour(&mut self, receive: &mut Receive) {
         while let Some(chunk) = self.chunks.front().filter(|_| !receive.is_full()) {
             self.taken += receive.fill(Piece::Bytes(&chunk[self.taken..]));
@@ -155,6 +157,7 @@ impl Streams {
 impl Core {
     /// `ends` tells whether the piece is the last of one send. A receive that could complete with
     /// less than it has room for waits for that, since the rest is on its way.
+    #[inline(always)]
     pub(crate) fn on_stream_piece(&mut self, ep: EpKey, mut piece: Piece<'_>, ends: bool) {
         if self.endpoints.get(ep).is_none() {
             return;
@@ -206,6 +209,7 @@ impl Endpoint {
 
     /// Receives into `buffer`. It completes when that is full, or holds a multiple of `unit` bytes
     /// and no more have come.
+    #[inline(always)]
     pub fn stream_recv(&self, buffer: Buffer, unit: usize, call: &Call) -> Outcome {
         self.worker().operate(call, |state, request| {
             let core = &mut state.core;

@@ -35,9 +35,11 @@ impl WorkerLock {
     #[inline]
     pub fn lock(&self) -> Guard<'_> {
         let me = thread_id();
+        if self.owner.load(Relaxed) == me {
+            return Guard(None);
+        }
         match self.owner.compare_exchange(0, me, Acquire, Relaxed) {
             Ok(_) => Guard(Some(self)),
-            Err(owner) if owner == me => Guard(None),
             Err(_) => self.wait(me),
         }
     }

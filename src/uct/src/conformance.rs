@@ -7,7 +7,10 @@ use std::time::Duration;
 use ucs::Status;
 
 use self::rig::{Node, Pieces, Rig, Transport, dial, pattern, until};
-use crate::{Ep, Gather, Lane, MAX_HEADER, Sent, sm::Step};
+use crate::{
+    Ep, Gather, Lane, MAX_HEADER, Sent,
+    sm::{Offer, Step},
+};
 
 macro_rules! suite {
     ($module:ident, $transport:ident, $($test:ident)*) => {
@@ -217,7 +220,8 @@ fn an_offer_is_pulled(mut rig: Rig) {
 
 fn a_pull_is_helped(mut rig: Rig) {
     let mut writes = 0;
-    let outcome = pull(&mut rig, true, |offer, target| writes += u32::from(offer.help(target)));
+    let outcome =
+        pull(&mut rig, true, |offer, target| writes += u32::from(Offer::help([(offer, target)])));
     outcome.inspect(|step| assert_eq!((*step, writes > 0), (Step::Done, true)));
 }
 

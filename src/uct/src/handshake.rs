@@ -15,19 +15,24 @@
 use std::{
     hash::Hasher,
     os::fd::{BorrowedFd, OwnedFd},
+    time::Duration,
 };
 
 use rustix::io::Errno;
 use siphasher::sip::SipHasher24;
 use ucs::{
     Error, Result, Status,
-    os::{Socket, host},
+    os::{Socket, host, service},
     wire::{Reader, VERSION},
 };
 
 const MAGIC: [u8; 4] = *b"rucH";
 const HELLO: usize = 38;
 const CHALLENGE: usize = 22;
+/// A verdict: accepted, but the acceptor is dialing too. The dialer then holds its connection back
+/// for a while, so that both come to use the acceptor's.
+const CROSSED: u8 = 1;
+const CROSSING: Duration = Duration::from_millis(200);
 
 /// A listener's public name, and the secret that only holders of its address know.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -175,8 +180,14 @@ impl Verified {
         _ = self.socket.write_all(part, files).await;
         let (mut status, mut answer) = ([0], [0; N]);
         let files = self.socket.read_exact(&mut status).await.map_err(broken)?;
-        accepted(status[0])?;
+        let crossed = status[0] == CROSSED;
+        if !crossed {
+            accepted(status[0])?;
+        }
         self.socket.read_exact(&mut answer).await.map_err(broken)?;
+        if crossed {
+            service::sleep(CROSSING).await;
+        }
         Ok((answer, files))
     }
 }
@@ -203,10 +214,14 @@ pub(crate) async fn answer(socket: &Socket, me: Identity) -> Option<Hello> {
 /// Ends the handshake with the transport's part, or with the reason why there is none.
 pub(crate) async fn conclude(
     socket: &Socket,
+    crossed: bool,
     part: Result<(&[u8], &[BorrowedFd<'_>])>,
 ) -> Option<()> {
     match part {
-        Ok((part, files)) => socket.write_all(&[&[0], part].concat(), files).await.ok(),
+        Ok((part, files)) => socket
+            .write_all(&[&[if crossed { CROSSED } else { 0 }], part].concat(), files)
+            .await
+            .ok(),
         Err(error) => {
             ucs::warn_once!("turned a peer away: {error}");
             _ = socket.write_all(&[error.status().0 as u8], &[]).await;

@@ -20,4 +20,4 @@ mod worker;
 pub use api::{Destinations, Ep, Event, Gather, Iface, MAX_HEADER, MAX_MESSAGE, Peer, Port, Sent};
 pub use handshake::{Identity, Purpose};
 pub use lane::{Connection, Ifaces, Lane};
-pub use worker::{Notice, Worker};
+pub use worker::{Dialing, Notice, Worker};

@@ -15,7 +15,7 @@ use ucs::{
     os::{Waker, service::lock},
 };
 
-use crate::{Connection, Identity, Purpose, tcp::cm};
+use crate::{Connection, Identity, Purpose, handshake::Hello, tcp::cm};
 
 /// News from the service thread.
 pub enum Notice {
@@ -36,6 +36,18 @@ pub struct Worker {
     has_mail: AtomicBool,
     mail: Mutex<Vec<Notice>>,
     posted: Condvar,
+    /// The ids of the workers to which a shared connection is being made.
+    dialing: Mutex<Vec<u64>>,
+}
+
+/// Marks a worker as being dialed, until it is dropped.
+pub struct Dialing(Arc<Worker>, u64);
+
+impl Drop for Dialing {
+    fn drop(&mut self) {
+        let mut dialing = lock(&self.0.dialing);
+        dialing.iter().position(|id| *id == self.1).map(|index| dialing.swap_remove(index));
+    }
 }
 
 impl Worker {
@@ -47,7 +59,21 @@ impl Worker {
             has_mail: AtomicBool::new(false),
             mail: Mutex::default(),
             posted: Condvar::new(),
+            dialing: Mutex::default(),
         }))
+    }
+
+    pub fn begin_dial(self: &Arc<Self>, peer: u64) -> Dialing {
+        lock(&self.dialing).push(peer);
+        Dialing(self.clone(), peer)
+    }
+
+    /// Whether the dialer of `hello` should wait for our own connection to it. Of two workers that
+    /// dial each other at once, the one with the higher id gives way.
+    pub(crate) fn is_crossing(&self, hello: &Hello) -> bool {
+        hello.purpose == Purpose::Shared
+            && self.identity.id < hello.peer
+            && lock(&self.dialing).contains(&hello.peer)
     }
 
     pub fn wake(&self) {

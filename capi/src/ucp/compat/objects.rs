@@ -102,8 +102,8 @@ pub unsafe extern "C" fn ucp_ep_modify_nb(
 /// Closes an endpoint in the given `ucp_ep_close_mode`. See `ucp_ep_close_nbx`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_close_nb(ep: ucp_ep_h, mode: c_uint) -> ucs_status_ptr_t {
-    // SAFETY: the caller gives the handle up.
     guard("ucp_ep_close_nb", || {
+        // SAFETY: the caller gives the handle up.
         Ok(result(unsafe {
             Endpoint::close(pointer(ep)?, mode == UCP_EP_CLOSE_MODE_FORCE, &Call::PLAIN)
         }))
@@ -113,8 +113,8 @@ pub unsafe extern "C" fn ucp_ep_close_nb(ep: ucp_ep_h, mode: c_uint) -> ucs_stat
 /// Flushes and closes an endpoint. See `ucp_ep_close_nbx`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_disconnect_nb(ep: ucp_ep_h) -> ucs_status_ptr_t {
-    // SAFETY: the caller gives the handle up.
     guard("ucp_disconnect_nb", || {
+        // SAFETY: the caller gives the handle up.
         Ok(result(unsafe { Endpoint::close(pointer(ep)?, false, &Call::PLAIN) }))
     })
 }
@@ -145,8 +145,8 @@ pub unsafe extern "C" fn ucp_ep_flush_nb(
 /// Flushes an endpoint, and calls progress until that is done.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_flush(ep: ucp_ep_h) -> ucs_status_t {
-    // SAFETY: the handle is live.
     guard("ucp_ep_flush", || {
+        // SAFETY: the handle is live.
         unsafe { object(ep) }.map(|ep| awaited(ep.worker(), ep.flush(&Call::PLAIN)))
     })
 }
@@ -166,8 +166,8 @@ pub unsafe extern "C" fn ucp_worker_flush_nb(
 /// Flushes a worker, and calls progress until that is done.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_flush(worker: ucp_worker_h) -> ucs_status_t {
-    // SAFETY: the handle is live.
     guard("ucp_worker_flush", || {
+        // SAFETY: the handle is live.
         unsafe { object(worker) }.map(|worker| awaited(worker, worker.flush(&Call::PLAIN)))
     })
 }

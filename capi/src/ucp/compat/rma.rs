@@ -41,8 +41,8 @@ pub unsafe extern "C" fn ucp_put_nb(
     rkey: ucp_rkey_h,
     cb: ucp_send_callback_t,
 ) -> ucs_status_ptr_t {
-    // SAFETY: the handles are live, and the buffer lasts until completion.
     guard("ucp_put_nb", || {
+        // SAFETY: the handles are live, and the buffer lasts until completion.
         unsafe { start(ep, buffer, length, remote_addr, rkey, Direction::Out, &send_call(cb)) }
             .map(|(_, outcome)| result(outcome))
     })
@@ -58,8 +58,8 @@ pub unsafe extern "C" fn ucp_put_nbi(
     remote_addr: u64,
     rkey: ucp_rkey_h,
 ) -> ucs_status_t {
-    // SAFETY: the handles are live, and the buffer lasts until a flush.
     guard("ucp_put_nbi", || {
+        // SAFETY: the handles are live, and the buffer lasts until a flush.
         unsafe { start(ep, buffer, length, remote_addr, rkey, Direction::Out, &Call::PLAIN) }
             .map(|(_, outcome)| detached(outcome))
     })
@@ -74,8 +74,8 @@ pub unsafe extern "C" fn ucp_put(
     remote_addr: u64,
     rkey: ucp_rkey_h,
 ) -> ucs_status_t {
-    // SAFETY: the handles are live, and the buffer lasts for the call.
     guard("ucp_put", || {
+        // SAFETY: the handles are live, and the buffer lasts for the call.
         unsafe { start(ep, buffer, length, remote_addr, rkey, Direction::Out, &Call::PLAIN) }
             .map(|(ep, outcome)| awaited(ep.worker(), outcome))
     })
@@ -91,8 +91,8 @@ pub unsafe extern "C" fn ucp_get_nb(
     rkey: ucp_rkey_h,
     cb: ucp_send_callback_t,
 ) -> ucs_status_ptr_t {
-    // SAFETY: the handles are live, and the buffer lasts until completion.
     guard("ucp_get_nb", || {
+        // SAFETY: the handles are live, and the buffer lasts until completion.
         unsafe { start(ep, buffer, length, remote_addr, rkey, Direction::In, &send_call(cb)) }
             .map(|(_, outcome)| result(outcome))
     })
@@ -108,8 +108,8 @@ pub unsafe extern "C" fn ucp_get_nbi(
     remote_addr: u64,
     rkey: ucp_rkey_h,
 ) -> ucs_status_t {
-    // SAFETY: the handles are live, and the buffer lasts until a flush.
     guard("ucp_get_nbi", || {
+        // SAFETY: the handles are live, and the buffer lasts until a flush.
         unsafe { start(ep, buffer, length, remote_addr, rkey, Direction::In, &Call::PLAIN) }
             .map(|(_, outcome)| detached(outcome))
     })
@@ -124,8 +124,8 @@ pub unsafe extern "C" fn ucp_get(
     remote_addr: u64,
     rkey: ucp_rkey_h,
 ) -> ucs_status_t {
-    // SAFETY: the handles are live, and the buffer lasts for the call.
     guard("ucp_get", || {
+        // SAFETY: the handles are live, and the buffer lasts for the call.
         unsafe { start(ep, buffer, length, remote_addr, rkey, Direction::In, &Call::PLAIN) }
             .map(|(ep, outcome)| awaited(ep.worker(), outcome))
     })

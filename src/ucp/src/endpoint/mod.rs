@@ -204,9 +204,20 @@ impl Endpoint {
     /// thought of. It touches nothing of the worker's.
     #[inline(always)]
     pub(crate) fn send_by_shortcut(&self, message: Message, prefix: &[u8], payload: &[u8]) -> bool {
+        self.lockless && self.send_by_shortcut_locked(message, prefix, payload)
+    }
+
+    /// The same for a caller that holds the worker's lock.
+    #[inline(always)]
+    pub(crate) fn send_by_shortcut_locked(
+        &self,
+        message: Message,
+        prefix: &[u8],
+        payload: &[u8],
+    ) -> bool {
         let header = message.encode();
-        // SAFETY: only a lockless worker's endpoints ever set it, and sending does not replace it.
-        let shortcut = if self.lockless { unsafe { &*self.shortcut.as_ptr() } } else { &None };
+        // SAFETY: the cell is used under the worker's lock, and sending does not replace it.
+        let shortcut = unsafe { &*self.shortcut.as_ptr() };
         let (Some(shortcut), Ok(word)) = (shortcut, header.bytes().try_into()) else {
             return false;
         };
@@ -222,9 +233,7 @@ impl Endpoint {
         let _guard = self.worker().lock();
         let mut state = self.worker().state();
         let Some(link) = state.core.links.get_mut(self.link.get()) else { return false };
-        if self.lockless
-            && let Some(Lane::Sm(lane)) = &link.lane
-        {
+        if let Some(Lane::Sm(lane)) = &link.lane {
             self.shortcut.set(self.shortcut.take().or_else(|| Some(lane.shortcut())));
         }
         send(link)

@@ -114,7 +114,9 @@ impl Core {
             let limit =
                 if ep.is_careful() { self.context.settings.connect_timeout } else { Duration::MAX };
             let (ports, target) = (self.ports.clone(), peer.clone());
+            let dialing = self.transport.begin_dial(id);
             let connect = async move {
+                let _dialing = dialing;
                 service::timeout(limit, dial(ports, target.clone())).await.unwrap_or_else(|| {
                     let cause = format_args!(
                         "cannot reach {target}: no answer in {limit:?} (RUCX_CONNECT_TIMEOUT)"

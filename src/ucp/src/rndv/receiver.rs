@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// How many transfers are looked at for one whose first half is still to be copied.
-const LOOKAHEAD: usize = 8;
+const LOOKAHEAD: usize = 16;
 
 /// A message that a peer has announced.
 #[derive(Clone, Copy)]
@@ -159,7 +159,11 @@ impl Core {
 
     /// False if the pull only waits for its sender.
     fn step_pull(&mut self, index: usize) -> bool {
-        let step = self.pulls[index].pull.step();
+        let mut pulls = self.pulls.range_mut(index..).map(|pulling| &mut pulling.pull);
+        let Some(first) = pulls.next() else { return false };
+        let is_late = first.has_done_its_share();
+        let step =
+            first.step_with(pulls.take_while(|other| !is_late && !other.has_done_its_share()));
         if matches!(step, Step::Copied | Step::Waiting) {
             return step == Step::Copied;
         }

@@ -209,12 +209,14 @@ impl Core {
 
     /// Writes some pages for the oldest receiver that can use help. False if none can.
     pub(super) fn push_some(&mut self) -> bool {
-        while let Some(&Pushing { op, target }) = self.pushes.front() {
-            if self
-                .outbound(op)
-                .and_then(|outbound| outbound.slot.as_ref())
-                .is_some_and(|slot| slot.help(target))
-            {
+        while !self.pushes.is_empty() {
+            let offers = self.pushes.iter().map_while(|Pushing { op, target }| {
+                match &self.ops.get(*op)?.kind {
+                    OpKind::Offer(outbound) => Some((outbound.slot.as_ref()?, *target)),
+                    _ => None,
+                }
+            });
+            if Offer::help(offers) {
                 return true;
             }
             self.pushes.pop_front();

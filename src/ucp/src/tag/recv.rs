@@ -261,6 +261,7 @@ impl Core {
         }
     }
 
+    #[cold]
     fn repay(&mut self, key: LinkKey) {
         if let Some(owed @ 1..) = self.links.get_mut(key).map(|link| std::mem::take(&mut link.owed))
         {
@@ -268,18 +269,24 @@ impl Core {
         }
     }
 
-    /// Delivers a small message to the oldest receive, if that is its plain match, and returns the
+    /// Delivers a message to the oldest receive, if that is its plain match, and returns the
     /// request for the caller to call back.
     #[inline(always)]
-    pub(crate) fn deliver_short(&mut self, tag: u64, bytes: &[u8]) -> Option<Handle> {
+    pub(crate) fn deliver_short(
+        &mut self,
+        link: LinkKey,
+        tag: u64,
+        bytes: &[u8],
+    ) -> Option<Handle> {
         let length = bytes.len();
         let fits = |receive: &Receive| {
-            length <= UNCOUNTED.min(receive.buffer.length()) && receive.buffer.address().is_some()
+            length <= receive.buffer.length() && receive.buffer.address().is_some()
         };
         let Receive { mut buffer, request } = self.tags.posted.take_first(tag, fits)?;
         buffer.write(0, bytes);
         // Contiguous memory has nothing to drop, which the compiler no longer knows.
         std::mem::forget(buffer);
+        self.consumed(link, None, length);
         Some(request.succeed(Info { tag, length }))
     }
 

@@ -53,7 +53,9 @@ impl Endpoint {
     /// Sends `bytes` at once, with no request, if they are few and the lane has room.
     #[inline(always)]
     pub fn try_tag_send(&self, tag: u64, bytes: &[u8]) -> bool {
-        self.at_once(&Call::PLAIN, |link| link.send_tag(tag, bytes))
+        let _guard = self.worker().lock();
+        self.send_by_shortcut_locked(Message::Tag { tag }, &[], bytes)
+            || self.at_once(&Call::PLAIN, |link| link.send_tag(tag, bytes))
     }
 
     /// A `synchronous` send completes only once it has been matched.

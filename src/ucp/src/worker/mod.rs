@@ -120,6 +120,7 @@ impl Worker {
             wakeup,
             home: OnceLock::new(),
         });
+        ucs::debug!("created worker {}", worker.name);
         worker.state().core.endpoints.worker = Some((&*worker).into());
         Ok(worker)
     }

@@ -27,8 +27,8 @@ impl Worker {
             && state.core.completions.upcalls.is_empty()
             && !self.has_more_than_rings(&state)
         {
-            // A caller that spins leaves the core to its other thread, and the cell to its writer.
-            if self.was_idle.replace(true) {
+            // A caller that spins on one cell leaves the cell's writer time to finish.
+            if self.was_idle.replace(true) && state.ifaces.sm.polls_one_ring() {
                 std::hint::spin_loop();
             }
             return 0;
@@ -93,7 +93,7 @@ impl Worker {
         let Some((cookie, id, data)) = ifaces.sm.poll_whole() else { return false };
         if id == TAG
             && let Some((Message::Tag { tag }, payload)) = Message::decode(TAG, data)
-            && let Some(handle) = core.deliver_short(tag, payload)
+            && let Some(handle) = core.deliver_short(LinkKey::from_bits(cookie), tag, payload)
         {
             drop(state);
             self.call_back(handle);

@@ -24,6 +24,35 @@ enum Process {
     Hidden,
 }
 
+/// The ranges for one system call, whose fixed cost is that of copying some 16 KiB.
+pub struct Batch {
+    local: [libc::iovec; Self::RANGES],
+    remote: [libc::iovec; Self::RANGES],
+    count: usize,
+    bytes: usize,
+}
+
+impl Batch {
+    pub const RANGES: usize = 8;
+    const ENOUGH: usize = 128 << 10;
+
+    pub fn new() -> Self {
+        let none = libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 };
+        Self { local: [none; _], remote: [none; _], count: 0, bytes: 0 }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.count == Self::RANGES || self.bytes >= Self::ENOUGH
+    }
+
+    pub fn add(&mut self, local: *const u8, remote: usize, length: usize) {
+        self.local[self.count] = libc::iovec { iov_base: local.cast_mut().cast(), iov_len: length };
+        self.remote[self.count] =
+            libc::iovec { iov_base: ptr::with_exposed_provenance_mut(remote), iov_len: length };
+        (self.count, self.bytes) = (self.count + 1, self.bytes + length);
+    }
+}
+
 /// The peer's address space.
 pub struct Remote {
     process: Process,
@@ -90,44 +119,38 @@ impl Remote {
     }
 
     /// # Safety
-    /// `local` is writable for `length` bytes.
-    pub unsafe fn read(&self, local: *mut u8, remote: usize, length: usize) -> io::Result<()> {
-        if self.process == Process::Myself {
-            // SAFETY: this worker's own offer vouched for the source.
-            unsafe { ptr::copy(ptr::with_exposed_provenance(remote), local, length) };
-            return Ok(());
-        }
-        // SAFETY: the caller vouches for the local bytes.
-        unsafe { self.copy(libc::process_vm_readv, &self.readable, local, remote, length) }
-    }
-
-    /// # Safety
-    /// `local` is readable for `length` bytes.
-    pub unsafe fn write(&self, local: *const u8, remote: usize, length: usize) -> io::Result<()> {
-        // SAFETY: the caller vouches for the local bytes, which this call only reads.
-        unsafe {
-            self.copy(libc::process_vm_writev, &self.writable, local.cast_mut(), remote, length)
-        }
-    }
-
-    /// # Safety
-    /// `call` may use `length` bytes at `local`. The kernel checks the remote ones.
-    unsafe fn copy(
-        &self,
-        call: Call,
-        allowed: &Cell<bool>,
-        local: *mut u8,
-        remote: usize,
-        length: usize,
-    ) -> io::Result<()> {
-        let error = if let Process::Other(pid) = self.process {
-            let local = libc::iovec { iov_base: local.cast(), iov_len: length };
-            let remote =
-                libc::iovec { iov_base: ptr::without_provenance_mut(remote), iov_len: length };
+    /// The batch's local bytes are writable.
+    pub unsafe fn read(&self, batch: &Batch) -> io::Result<()> {
+        if self.process != Process::Myself {
             // SAFETY: as the caller vouches.
-            match unsafe { call(pid.as_raw_pid(), &local, 1, &remote, 1, 0) } {
+            return unsafe { self.copy(libc::process_vm_readv, &self.readable, batch) };
+        }
+        for (local, remote) in batch.local.iter().zip(&batch.remote).take(batch.count) {
+            // SAFETY: this worker's own offer vouched for the source.
+            unsafe {
+                ptr::copy(remote.iov_base.cast::<u8>(), local.iov_base.cast(), local.iov_len)
+            };
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// The batch's local bytes are readable.
+    pub unsafe fn write(&self, batch: &Batch) -> io::Result<()> {
+        // SAFETY: as the caller vouches.
+        unsafe { self.copy(libc::process_vm_writev, &self.writable, batch) }
+    }
+
+    /// # Safety
+    /// `call` may use the batch's local bytes. The kernel checks the remote ones.
+    unsafe fn copy(&self, call: Call, allowed: &Cell<bool>, batch: &Batch) -> io::Result<()> {
+        let error = if let Process::Other(pid) = self.process {
+            let (local, remote, count) =
+                (batch.local.as_ptr(), batch.remote.as_ptr(), batch.count as _);
+            // SAFETY: as the caller vouches.
+            match unsafe { call(pid.as_raw_pid(), local, count, remote, count, 0) } {
                 -1 => io::Error::last_os_error(),
-                copied if copied as usize == length => return Ok(()),
+                copied if copied as usize == batch.bytes => return Ok(()),
                 _ => io::Error::from_raw_os_error(libc::EFAULT),
             }
         } else {

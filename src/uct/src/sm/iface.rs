@@ -114,6 +114,11 @@ impl SmIface {
         self.polled.get(self.cursor).map(Lease::new)
     }
 
+    #[inline(always)]
+    pub fn polls_one_ring(&self) -> bool {
+        self.polled.len() == 1
+    }
+
     /// Gives the next ring the first turn.
     pub fn next_ring(&mut self) {
         self.cursor = if self.cursor + 1 < self.polled.len() { self.cursor + 1 } else { 0 };

@@ -94,11 +94,11 @@ async fn greet(
     };
     let (theirs, peer_bell, (segment, file)) = match prepare(&socket).await {
         Ok(prepared) => prepared,
-        Err(error) => return handshake::conclude(&socket, Err(error)).await,
+        Err(error) => return handshake::conclude(&socket, false, Err(error)).await,
     };
     let (ours, mut files) = Introduction::of(&inbox);
     files.push(file.as_fd());
-    handshake::conclude(&socket, Ok((&ours.0, &files))).await?;
+    handshake::conclude(&socket, worker.is_crossing(&hello), Ok((&ours.0, &files))).await?;
     let connection = crate::Connection::Sm(Connection {
         segment,
         sides: (1, 0),

@@ -14,7 +14,7 @@ use ucs::{
     sync::{AtomicU32, AtomicU64, Backoff, Ordering::*, fence},
 };
 
-use super::{channel::Channel, segment::SLOTS};
+use super::{channel::Channel, cma::Batch, segment::SLOTS};
 
 const PAGE: usize = 4096;
 /// The most pages in one system call, which bounds how long one side waits for the other.
@@ -149,25 +149,39 @@ impl Offer {
         fence(Release);
     }
 
-    /// Writes some pages to the receiver's buffer at `target`. False if there is no more to do.
-    pub fn help(&self, target: usize) -> bool {
-        let able = !self.withdrawn && self.channel.remote.is_writable() && !self.channel.is_gone();
-        let Some(address) = self.address.filter(|_| able) else { return false };
-        let Some(pages) = self.slot().claim(End::Back, self.extent.share(), self.extent.pages)
-        else {
-            return false;
-        };
-        let (offset, length) = self.extent.bytes(pages);
-        // SAFETY: the pages lie in the offered buffer, which has not been withdrawn.
-        let wrote = unsafe {
-            self.channel.remote.write(address.add(offset), target.wrapping_add(offset), length)
-        };
-        match wrote {
-            Ok(()) => _ = self.slot().written.fetch_add(pages.1, Release),
-            // Only this side moves the back, so it can hand the pages back.
-            Err(_) => _ = self.slot().unclaimed.fetch_add(u64::from(pages.1) << 32, Relaxed),
+    /// Writes some pages of the first offer to its receiver's address, and in the same system call
+    /// some of the offers that follow. False if there is no more to do for the first.
+    pub fn help<'a>(offers: impl IntoIterator<Item = (&'a Self, usize)>) -> bool {
+        let (mut batch, mut claims) = (Batch::new(), [None; Batch::RANGES]);
+        let mut channel = None;
+        for (claim, (offer, target)) in claims.iter_mut().zip(offers) {
+            if batch.is_full()
+                || channel.is_some_and(|channel| !Rc::ptr_eq(channel, &offer.channel))
+            {
+                break;
+            }
+            let Some((address, pages)) = offer.claim_pages() else { break };
+            let (offset, length) = offer.extent.bytes(pages);
+            batch.add(address.wrapping_add(offset), target.wrapping_add(offset), length);
+            (*claim, channel) = (Some((offer.slot(), pages.1)), Some(&offer.channel));
         }
-        wrote.is_ok()
+        // SAFETY: the pages lie in offered buffers that have not been withdrawn.
+        let wrote = channel.is_some_and(|channel| unsafe { channel.remote.write(&batch) }.is_ok());
+        for (slot, pages) in claims.into_iter().flatten() {
+            if wrote {
+                slot.written.fetch_add(pages, Release);
+            } else {
+                // Only this side moves the back, so it can hand the pages back.
+                slot.unclaimed.fetch_add(u64::from(pages) << 32, Relaxed);
+            }
+        }
+        wrote
+    }
+
+    fn claim_pages(&self) -> Option<(*const u8, (u32, u32))> {
+        let able = !self.withdrawn && self.channel.remote.is_writable() && !self.channel.is_gone();
+        let address = self.address.filter(|_| able)?;
+        Some((address, self.slot().claim(End::Back, self.extent.share(), self.extent.pages)?))
     }
 }
 
@@ -278,10 +292,8 @@ impl Pull {
         Some(self.failure.unwrap_or(Step::Done))
     }
 
-    pub fn step(&mut self) -> Step {
-        if let Some(outcome) = self.outcome() {
-            return outcome;
-        }
+    /// Claims the next pages, and adds them to `batch` unless the transfer has failed.
+    fn claim_pages(&mut self, batch: &mut Batch) -> bool {
         if self.claim.is_withdrawn() {
             self.failure = Some(Step::Failed(Status::CONNECTION_RESET));
         }
@@ -294,17 +306,44 @@ impl Pull {
             self.claim.slot().claim(End::Front, most, self.extent.pages)
         } else {
             Some((self.claimed, most.min(self.extent.pages - self.claimed)))
+                .filter(|pages| pages.1 > 0)
         };
-        let Some(pages) = pages else { return Step::Waiting };
+        let Some(pages) = pages else { return false };
         self.claimed = self.claimed.saturating_add(pages.1);
         if self.failure.is_none() {
             let (offset, length) = self.extent.bytes(pages);
-            let source = self.source.wrapping_add(offset);
-            // SAFETY: the pages lie in the target, which `Claim::pull`'s caller vouched for.
-            if unsafe { self.claim.channel.remote.read(self.target.add(offset), source, length) }
-                .is_err()
-            {
+            batch.add(self.target.wrapping_add(offset), self.source.wrapping_add(offset), length);
+        }
+        true
+    }
+
+    pub fn step(&mut self) -> Step {
+        self.step_with([])
+    }
+
+    /// Copies some pages, and in the same system call some of the transfers that follow.
+    pub fn step_with<'a>(&mut self, others: impl IntoIterator<Item = &'a mut Self>) -> Step {
+        if let Some(outcome) = self.outcome() {
+            return outcome;
+        }
+        let (mut batch, mut joined) = (Batch::new(), [const { None }; Batch::RANGES]);
+        if !self.claim_pages(&mut batch) {
+            return Step::Waiting;
+        }
+        if self.failure.is_none() {
+            for (place, other) in joined.iter_mut().zip(others) {
+                if batch.is_full() || !Rc::ptr_eq(&self.claim.channel, &other.claim.channel) {
+                    break;
+                }
+                *place = other.claim_pages(&mut batch).then_some(other);
+            }
+            // SAFETY: the pages lie in targets that the callers of `Claim::pull` vouched for.
+            if unsafe { self.claim.channel.remote.read(&batch) }.is_err() {
                 self.failure = Some(Step::Denied);
+                joined
+                    .into_iter()
+                    .flatten()
+                    .for_each(|other| _ = other.failure.get_or_insert(Step::Denied));
             }
         }
         self.outcome().unwrap_or(Step::Copied)

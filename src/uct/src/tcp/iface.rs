@@ -228,6 +228,9 @@ impl TcpIface {
     fn remove(&mut self, key: Key<Stream>) -> Option<Stream> {
         let stream = self.streams.remove(key)?;
         self.with_epoll(|epoll| epoll::delete(epoll, &stream.connection.socket));
+        if self.streams.len() < FEW && self.shared.worker.waker.is_none() {
+            self.shared.epoll.take();
+        }
         Some(stream)
     }
 

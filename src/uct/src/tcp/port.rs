@@ -68,7 +68,7 @@ async fn greet(worker: Arc<Worker>, interfaces: Arc<[Interface]>, socket: Socket
         interfaces.iter().find(|interface| interface.address == own)?;
     }
     let hello = handshake::answer(&socket, worker.identity).await?;
-    handshake::conclude(&socket, Ok((&[], &[]))).await?;
+    handshake::conclude(&socket, worker.is_crossing(&hello), Ok((&[], &[]))).await?;
     let connection = Connection::ready(socket, hello.session);
     worker.post(Notice::Accepted { peer: hello.peer, purpose: hello.purpose, connection });
     Some(())
