@@ -54,9 +54,10 @@ macro_rules! messages {
     };
 }
 
-/// The ids of the two messages that are told apart before anything else is decoded.
+/// The ids of the messages that are told apart before anything else is decoded.
 pub(crate) const TAG: u8 = 0;
 pub(crate) const ACTIVE: u8 = 3;
+pub(crate) const STREAM: u8 = 5;
 /// In place of an `op` that wants no answer, or of a `slot` that is not there.
 pub(crate) const NONE: u64 = u64::MAX;
 

@@ -6,11 +6,11 @@ use rustc_hash::FxHashMap;
 use ucs::{Result, Status};
 
 use crate::{
-    Buffer, Call, Endpoint, Immediate, Info, Outcome, Worker,
+    Buffer, Call, Endpoint, Handle, Immediate, Info, Outcome, Worker,
     core::Core,
     endpoint::EpKey,
-    link::Piece,
-    message::Message,
+    link::{LinkKey, Piece},
+    message::{Message, STREAM},
     request::{Completions, Request},
 };
 
@@ -155,6 +155,23 @@ impl Streams {
 }
 
 impl Core {
+    /// Delivers a whole message that just completes the oldest receive, and returns the request for
+    /// the caller to call back.
+    #[inline(never)]
+    pub(crate) fn deliver_stream(&mut self, link: LinkKey, message: &[u8]) -> Option<Handle> {
+        let (Message::Stream { endpoint }, bytes) = Message::decode(STREAM, message)? else {
+            return None;
+        };
+        let ep = self.endpoint_named(link, endpoint as u32, false)?;
+        let receives = &mut self.streams.inboxes.get_mut(ep)?.receives;
+        let Receive { buffer, filled: 0, unit, .. } = receives.front_mut()? else { return None };
+        let length = bytes.len();
+        let is_enough = length == buffer.length() || *unit == 1 && length > 0;
+        (is_enough && buffer.address().is_some() && buffer.write(0, bytes) == Status::OK)
+            .then_some(())?;
+        Some(receives.pop_front()?.request.succeed(Info { tag: 0, length }))
+    }
+
     /// `ends` tells whether the piece is the last of one send. A receive that could complete with
     /// less than it has room for waits for that, since the rest is on its way.
     #[inline(always)]

@@ -144,6 +144,7 @@ impl Endpoints {
 impl Core {
     /// The endpoint that a message on the link means by `number`. One that the user has closed is
     /// made again only `for_reply`.
+    #[inline(always)]
     pub(crate) fn endpoint_named(
         &mut self,
         key: LinkKey,
@@ -157,7 +158,17 @@ impl Core {
         {
             return Some(first);
         }
-        let table = &mut self.endpoints;
+        self.other_endpoint(key, (id, number), for_reply)
+    }
+
+    #[inline(never)]
+    fn other_endpoint(
+        &mut self,
+        key: LinkKey,
+        (id, number): (u64, u32),
+        for_reply: bool,
+    ) -> Option<EpKey> {
+        let (link, table) = (self.links.get(key)?, &mut self.endpoints);
         if link.endpoints.len() >= MAX_PER_LINK && !table.by_number.contains_key(&(id, number)) {
             ucs::warn_once!(
                 "a peer names more than {MAX_PER_LINK} endpoints; the others get no stream or reply endpoint"

@@ -9,7 +9,7 @@ use super::{State, Worker};
 use crate::{
     core::Core,
     link::LinkKey,
-    message::{ACTIVE, Message, TAG},
+    message::{ACTIVE, Message, STREAM, TAG},
 };
 
 /// The most events and callbacks that one call takes from each interface, so that it returns to its caller
@@ -105,6 +105,11 @@ impl Worker {
             // SAFETY: the lease keeps the message's bytes.
             unsafe { visit.call() };
             drop(lease);
+        } else if id == STREAM
+            && let Some(handle) = core.deliver_stream(LinkKey::from_bits(cookie), data)
+        {
+            drop(state);
+            self.call_back(handle);
         } else {
             core.on_event(Event::Message { cookie, id, data, remaining: 0 });
             if !core.completions.upcalls.is_empty() {
