@@ -93,6 +93,9 @@ docs: clients ## Regenerate docs/functions.md
 lint: tools ## Check formatting, lints and types
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+	$(CARGO) fmt --manifest-path fuzz/Cargo.toml --check
+	RUSTFLAGS="--cfg fuzzing" $(CARGO) clippy --locked --target-dir "$$CARGO_TARGET_DIR"/fuzzing \
+	    -p rucx-ucp -- -D warnings
 	$(TOOLS)/ruff check
 	$(TOOLS)/ruff format --check
 	$(TOOLS)/mypy

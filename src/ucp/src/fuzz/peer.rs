@@ -104,7 +104,7 @@ impl Stage {
         let (memory, theirs) = (map(context, &region), key_of(context, &map(other, &region)));
         let known = [key_of(context, &memory).description.key, memory.address() as u64];
         // SAFETY: the cell outlives the worker.
-        let handler = unsafe { AmHandler::new(keep, (&raw const *kept).cast_mut().cast()) };
+        let handler = unsafe { AmHandler::new(keep, (&raw const *kept).cast_mut().cast(), true) };
         worker.set_am_handler(0, Some(handler));
 
         let ((connection, far), identity) = (uct::fuzz::socket_pair(), Identity::new().unwrap());
