@@ -242,11 +242,19 @@ static void receive_from_stopped(struct peer *parent, void *arg)
     }
 
     pattern_fill(data, STOPPED_LENGTH, CANARY_SEED);
+    /* A sender that stopped before it had announced the message still needs a receive for it. */
+    void *late = zeroed(STOPPED_LENGTH);
+    op_start_recv(&recv, link.node.worker, late, STOPPED_LENGTH, DATA_TAG);
     CHECK_SYS(kill(sender.pid, SIGCONT));
     peer_barrier(&sender);
     peer_join(&sender);
+    if (!op_done(&recv)) {
+        ucp_request_cancel(link.node.worker, recv.request);
+    }
+    OP_WAIT(&recv);
     CHECK_PATTERN(data, STOPPED_LENGTH, CANARY_SEED);
     node_close(&link.node);
+    free(late);
     free(data);
 }
 

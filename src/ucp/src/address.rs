@@ -7,7 +7,7 @@ use ucs::{
     os::host,
     wire::{Envelope, Reader},
 };
-use uct::{Identity, Peer, Port};
+use uct::{Identity, Peer, Port, PortAddresses};
 
 const ENVELOPE: Envelope = Envelope { magic: *b"\x7frcA" };
 
@@ -26,14 +26,12 @@ pub(crate) fn pack<'a>(
     body.extend(host::machine_id().to_le_bytes());
     body.push(label.len() as u8);
     body.extend(label.as_bytes());
-    let (mut reachable, mut failures) = (false, Vec::new());
+    let (mut reachable, mut parts, mut failures) = (false, Vec::new(), Vec::new());
     for port in ports {
         match port.address() {
             Ok(address) => {
                 reachable |= port.tl().name != uct::registry::SELF.name;
-                body.push(port.tl().id);
-                body.extend((address.len() as u16).to_le_bytes());
-                body.extend(address);
+                parts.push((port.tl().id, address));
             }
             Err(error) => failures.push((port.tl().name, error)),
         }
@@ -44,6 +42,7 @@ pub(crate) fn pack<'a>(
         }
         ucs::warn!("peers cannot reach this worker by {name}: {error}");
     }
+    body.extend(PortAddresses::from_iter(parts).0);
     Ok(ENVELOPE.seal(&body))
 }
 
@@ -62,12 +61,8 @@ impl Address {
         let mut reader = Reader(body);
         let (identity, machine, length) =
             (Identity::read(&mut reader)?, reader.u64()?, reader.u8()?);
-        let label = reader.bytes(length.into())?.escape_ascii().to_string();
-        let mut ports = Vec::new();
-        while let Some(id) = reader.u8() {
-            let length = reader.u16()?;
-            ports.push((id, reader.bytes(length.into())?.to_vec()));
-        }
+        let label = reader.bytes(length.into())?.escape_ascii().to_string().into();
+        let ports = PortAddresses(reader.0.into());
         Some(Self(Peer { identity, machine, label, ports }))
     }
 

@@ -230,6 +230,11 @@ impl Endpoint {
     pub fn stream_recv(&self, buffer: Buffer, unit: usize, call: &Call) -> Outcome {
         self.worker().operate(call, |state, request| {
             let core = &mut state.core;
+            // A callback that the endpoint's close runs may try to receive again.
+            if core.endpoints.get(self.key).is_none() {
+                drop(buffer);
+                return core.completions.finish(request, Status::CANCELED);
+            }
             let inbox = core.streams.inboxes.open(self.key);
             let mut receive =
                 Receive { buffer, filled: 0, unit: unit.max(1), status: Status::OK, request };

@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use ucs::{Result, Status, os::service::BoxFuture};
+use ucs::{Result, Status, os::service::BoxFuture, wire::Reader};
 
 use crate::{Connection, Identity, Purpose, registry::Tl};
 
@@ -138,15 +138,39 @@ pub struct Peer {
     pub identity: Identity,
     pub machine: u64,
     /// `host:pid`, for messages.
-    pub label: String,
-    /// What each of its ports said of itself, by [`Tl::id`].
-    pub ports: Vec<(u8, Vec<u8>)>,
+    pub label: Box<str>,
+    pub ports: PortAddresses,
+}
+
+/// What each of a worker's ports said of itself: its [`Tl::id`], a length and the bytes. They stay
+/// packed, since a process may hold the addresses of a hundred thousand peers.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PortAddresses(pub Box<[u8]>);
+
+impl PortAddresses {
+    /// Ends early at a part that is cut short.
+    pub fn iter(&self) -> impl Iterator<Item = (u8, &[u8])> {
+        let mut reader = Reader(&self.0);
+        std::iter::from_fn(move || {
+            let (id, length) = (reader.u8()?, reader.u16()?);
+            Some((id, reader.bytes(length.into())?))
+        })
+    }
+}
+
+impl FromIterator<(u8, Vec<u8>)> for PortAddresses {
+    fn from_iter<I: IntoIterator<Item = (u8, Vec<u8>)>>(parts: I) -> Self {
+        let pack = |(id, part): (u8, Vec<u8>)| {
+            [&[id][..], &(part.len() as u16).to_le_bytes(), &part].concat()
+        };
+        Self(parts.into_iter().flat_map(pack).collect())
+    }
 }
 
 impl Peer {
     pub(crate) fn port(&self, tl: &Tl) -> Result<&[u8]> {
         let found = self.ports.iter().find(|(id, _)| *id == tl.id);
-        found.map(|(_, address)| &address[..]).ok_or_else(|| {
+        found.map(|(_, address)| address).ok_or_else(|| {
             Status::UNREACHABLE.because("the peer does not offer it (see UCX_TLS there)")
         })
     }

@@ -221,7 +221,7 @@ fn an_offer_is_pulled(mut rig: Rig) {
 fn a_pull_is_helped(mut rig: Rig) {
     let mut writes = 0;
     let outcome =
-        pull(&mut rig, true, |offer, target| writes += u32::from(Offer::help([(offer, target)])));
+        pull(&mut rig, true, |offer, target| writes += u32::from(Offer::help([(&*offer, target)])));
     outcome.inspect(|step| assert_eq!((*step, writes > 0), (Step::Done, true)));
 }
 

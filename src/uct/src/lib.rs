@@ -17,7 +17,10 @@ pub mod sm;
 pub mod tcp;
 mod worker;
 
-pub use api::{Destinations, Ep, Event, Gather, Iface, MAX_HEADER, MAX_MESSAGE, Peer, Port, Sent};
+pub use api::{
+    Destinations, Ep, Event, Gather, Iface, MAX_HEADER, MAX_MESSAGE, Peer, Port, PortAddresses,
+    Sent,
+};
 pub use handshake::{Identity, Purpose};
 pub use lane::{Connection, Ifaces, Lane};
 pub use worker::{Dialing, Notice, Worker};

@@ -110,7 +110,7 @@ impl Stage {
         let ((connection, far), identity) = (uct::fuzz::socket_pair(), Identity::new().unwrap());
         let purpose = Purpose::Shared;
         worker.transport.post(Notice::Accepted { peer: identity.id, purpose, connection });
-        let ports = vec![(registry::POSIX.id, Vec::new())];
+        let ports = [(registry::POSIX.id, Vec::new())].into_iter().collect();
         let peer = Peer { identity, machine: host::machine_id(), label: "fuzz".into(), ports };
         let destination = Destination::Worker { address: Address(peer), loopback: false };
         let params = EndpointParams { careful, ..EndpointParams::default() };

@@ -170,6 +170,11 @@ impl Link {
         self.rails.as_ref().is_some_and(|rails| !rails.is_empty())
     }
 
+    /// Whether it is a dial that nothing waits for any more.
+    pub fn is_idle_dial(&self) -> bool {
+        self.lane.is_none() && self.queue.is_empty() && self.users == 0
+    }
+
     pub fn takes_users(&self) -> bool {
         !self.said_bye
     }

@@ -12,7 +12,12 @@ use ucs::{
 use uct::{Connection, Ep, Lane, Notice, Peer, Port, Purpose, registry};
 
 use super::{Link, LinkKey, Role};
-use crate::{Endpoint, core::Core, worker::State};
+use crate::{
+    Endpoint,
+    core::Core,
+    op::{Op, OpKind},
+    worker::State,
+};
 
 /// How long the first send to a peer on this machine waits for the connection, which takes a
 /// fraction of a millisecond. The message then leaves within the call, like all later ones.
@@ -157,6 +162,11 @@ impl Core {
         let is_fit = |twin: &&mut Link| {
             twin.lane.is_some() && twin.rma.is_settled() && id != self.transport.identity.id
         };
+        // A flush on its way counts the twin's writes, which those that move would replace.
+        let is_flush = |op: &Op| op.link == twin && matches!(op.kind, OpKind::Flush { .. });
+        if self.ops.iter().any(|(_, op)| is_flush(op)) {
+            return;
+        }
         let Some(link) = self.links.get_mut(twin).filter(is_fit) else { return };
         (link.ops, link.leaving) = (link.ops + ops, true);
         for op in self.ops.keys_where(|op| op.link == key) {

@@ -54,6 +54,7 @@ impl Accesses {
         self.has_unconfirmed_writes() || self.reads > 0
     }
 
+    #[inline]
     pub fn is_settled(&self) -> bool {
         !self.is_unfinished() && self.lets_pass() && self.failed.is_none()
     }
@@ -68,7 +69,11 @@ impl Accesses {
 impl Core {
     /// Hands the accesses that wait on a link which has sent nothing to one that has none.
     pub(crate) fn move_accesses(&mut self, from: LinkKey, to: LinkKey) {
-        let accesses = self.links.get_mut(from).map(|link| mem::take(&mut link.rma));
+        let accesses = self
+            .links
+            .get_mut(from)
+            .map(|link| mem::take(&mut link.rma))
+            .filter(|accesses| !accesses.is_settled());
         if let Some((accesses, link)) = accesses.zip(self.links.get_mut(to)) {
             link.rma = Accesses {
                 listed: link.rma.listed,
@@ -196,8 +201,9 @@ impl Worker {
             let core = &mut state.core;
             core.prune_unconfirmed();
             self.fenced.set(self.fenced.get() && !core.unconfirmed.is_empty());
-            let is_only_busy =
-                |key: &&LinkKey| core.links.get(**key).is_some_and(|link| !link.rma.listed);
+            let is_only_busy = |key: &&LinkKey| {
+                core.links.get(**key).is_some_and(|link| !link.rma.listed && !link.is_idle_dial())
+            };
             let others = core.backlog.iter().chain(&core.dialing).filter(is_only_busy);
             for key in core.unconfirmed.iter().chain(others).copied().collect::<Vec<_>>() {
                 core.flush_link(key, EpKey::NONE, request.share());

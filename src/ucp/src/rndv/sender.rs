@@ -176,8 +176,11 @@ impl Core {
         }
     }
 
-    /// Cancels an announced offer, if its slot shows that the receiver has not taken it.
+    /// Cancels an announced offer, if its slot shows that the receiver has not taken it. Either way
+    /// it holds up no close from now on.
     pub(crate) fn cancel_offer(&mut self, op: OpKey) {
+        let close = self.outbound(op).and_then(|outbound| outbound.close.take());
+        self.completions.finish_some(close, Status::OK);
         if self.outbound(op).and_then(|outbound| outbound.slot.as_mut()).is_some_and(Offer::cancel)
         {
             self.withdraw(op, Status::CANCELED);

@@ -131,6 +131,7 @@ impl State {
         core.armed = core.serve_backlog() == 0
             && core.pulls.is_empty()
             && core.pushes.is_empty()
+            && core.am.orphans() == 0
             && core.completions.upcalls.is_empty()
             && !core.transport.has_mail()
             && self.ifaces.arm()

@@ -125,17 +125,12 @@ impl Socket {
         Ok(Credentials { pid: peer.pid, uid: peer.uid })
     }
 
-    /// For how long a TCP peer has left data or window probes unanswered. A peer that only has a
-    /// full window answers the probes, and counts as heard.
-    pub fn silence(&self) -> Result<Duration> {
+    /// How many times in a row a TCP peer has left data or a window probe unanswered. A peer that
+    /// only has a full window answers each probe, of which one may just be on its way.
+    pub fn unanswered(&self) -> Result<u8> {
         // SAFETY: TCP_INFO yields a prefix of a `tcp_info`, which is plain integers.
         let info: libc::tcp_info = unsafe { self.option(libc::IPPROTO_TCP, libc::TCP_INFO) }?;
-        let unanswered = info.tcpi_retransmits > 0 || info.tcpi_probes > 1;
-        Ok(Duration::from_millis(if unanswered {
-            info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv).into()
-        } else {
-            0
-        }))
+        Ok(info.tcpi_retransmits.max(info.tcpi_probes.saturating_sub(1)))
     }
 
     /// The bytes written that are still on their way. Over loopback, sent means delivered, and

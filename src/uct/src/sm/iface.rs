@@ -179,6 +179,7 @@ impl SmIface {
             let position = channel.consumer.position();
             let quiet =
                 channel.seen_at.replace(position) == position && channel.life.get() == Life::Open;
+            let quiet = quiet && channel.consumer.held() == 0;
             let attention = match channel.attention.get() {
                 Attention::Polled if quiet && left > 1 => {
                     channel.consumer.control().park();

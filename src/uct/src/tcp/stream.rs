@@ -178,8 +178,31 @@ impl Connection {
 /// too busy to read, so those are looked after here.
 #[derive(Default)]
 pub(super) struct Watchdog {
-    watched: Arc<Mutex<Vec<Weak<Connection>>>>,
+    watched: Arc<Mutex<Vec<Watched>>>,
     task: Option<Task>,
+}
+
+struct Watched {
+    connection: Weak<Connection>,
+    unanswered: u8,
+    /// When the present run of unanswered tries was first seen.
+    since: Instant,
+}
+
+impl Watched {
+    /// False once the connection has gone. What the peer sends does not count as an answer, since
+    /// a path may be dead in one direction only.
+    fn check(&mut self, limit: Duration) -> bool {
+        let Some(connection) = self.connection.upgrade() else { return false };
+        let unanswered = connection.socket.unanswered().unwrap_or(0);
+        if self.unanswered == 0 || unanswered < self.unanswered {
+            self.since = Instant::now();
+        } else if self.since.elapsed() >= limit {
+            connection.time_out();
+        }
+        self.unanswered = unanswered;
+        true
+    }
 }
 
 impl Watchdog {
@@ -187,20 +210,19 @@ impl Watchdog {
         let Some((interval, total)) = keep_alive(&connection.socket, settings)? else {
             return Ok(());
         };
-        lock(&self.watched).push(Arc::downgrade(connection));
+        lock(&self.watched).push(Watched {
+            connection: Arc::downgrade(connection),
+            unanswered: 0,
+            since: Instant::now(),
+        });
         if self.task.is_none() {
             let (watched, period) = (self.watched.clone(), interval / 2);
-            let limit = total - period;
+            // Up to one period passes before the first retransmission is seen, and one after the limit.
+            let limit = total - interval;
             self.task = Some(service::spawn(async move {
                 loop {
                     service::sleep(period).await;
-                    lock(&watched).retain(|connection| {
-                        let silent = |c: &Arc<Connection>| {
-                            c.socket.silence().is_ok_and(|time| time >= limit)
-                        };
-                        connection.upgrade().filter(silent).inspect(|c| c.time_out());
-                        connection.strong_count() > 0
-                    });
+                    lock(&watched).retain_mut(|watched| watched.check(limit));
                 }
             })?);
         }
