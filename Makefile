@@ -109,6 +109,7 @@ test: clients cbindgen lint all ## Fetch the clients and run all but the long te
 
 soak: clients all ## Run the long tests
 	$(PYTEST) -m soak $(PYTEST_ARGS)
+	$(TOOLS)/pytest compat-tests/test_ucp.py --library rucx --valgrind $(PYTEST_ARGS)
 
 test-mpi4py: clients all ## Run mpi4py's own suite
 	$(PYTEST) -m mpi4py $(PYTEST_ARGS)

@@ -60,6 +60,17 @@ unsafe extern "C" fn note_ending(_: *mut c_void, status: Status, endings: *mut c
     unsafe { &*endings.cast::<RefCell<Vec<Status>>>() }.borrow_mut().push(status);
 }
 
+extern "C" fn ignore(
+    _: *mut c_void,
+    _: *const c_void,
+    _: usize,
+    _: *mut c_void,
+    _: usize,
+    _: *const AmParam,
+) -> Status {
+    Status::OK
+}
+
 /// Dropped in order: the worker goes before what it has borrowed.
 struct Side {
     seed: u64,
@@ -98,6 +109,8 @@ impl Side {
         // SAFETY: the region outlives the mapping.
         let memory = unsafe { Memory::map(&context, allocation, 2 * HALF, Rights::BOTH) }.unwrap();
         let worker = Worker::create(&context, WorkerParams::default()).unwrap();
+        // SAFETY: the handler touches nothing.
+        worker.set_am_handler(0, Some(unsafe { AmHandler::new(ignore, ptr::null_mut(), false) }));
         let operations = Vec::new();
         Self {
             seed,

@@ -1,5 +1,6 @@
 //! Safe types over the kernel's interfaces.
 
+mod epoll;
 pub mod fork;
 pub mod host;
 mod mapping;
@@ -8,6 +9,7 @@ pub mod service;
 mod socket;
 mod waker;
 
+pub use epoll::epoll_wait;
 pub use mapping::{Mapping, Placement, page_size, sealed_memfd};
 pub use socket::Socket;
 pub use waker::Waker;

@@ -45,7 +45,7 @@ use rustix::{
     io::Errno,
 };
 
-use super::{Waker, fork::Generation};
+use super::{Waker, epoll_wait, fork::Generation};
 use crate::{Error, Key, Result, Slab};
 
 pub type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
@@ -119,23 +119,13 @@ impl Service {
 
     fn run(&'static self) {
         ask_for_prompt_scheduling();
-        let mut events = [MaybeUninit::uninit(); 64];
         loop {
             let next = lock(&self.timers).values().min().copied();
-            // Whole milliseconds within an hour keep to plain epoll_wait, which every kernel has.
-            let timeout = next.and_then(|at| {
-                let millis =
-                    at.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000);
-                Duration::from_millis(millis.min(3_600_000) as u64).try_into().ok()
+            let limit = next.map(|at| at.saturating_duration_since(Instant::now()));
+            epoll_wait(&self.epoll, limit, |data| match Key::from_bits(data) {
+                key if key == Key::NONE => self.waker.clear(),
+                key => _ = self.poll(key),
             });
-            if let Ok((ready, _)) = epoll::wait(&self.epoll, &mut events, timeout.as_ref()) {
-                for event in ready {
-                    match Key::from_bits({ event.data }.u64()) {
-                        key if key == Key::NONE => self.waker.clear(),
-                        key => _ = self.poll(key),
-                    }
-                }
-            }
             let now = Instant::now();
             let due: Vec<_> = lock(&self.timers)
                 .iter()

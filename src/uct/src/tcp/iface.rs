@@ -6,7 +6,6 @@
 use std::{
     cell::{Cell, RefCell},
     io::IoSliceMut,
-    mem::MaybeUninit,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     rc::Rc,
     sync::Arc,
@@ -14,14 +13,15 @@ use std::{
 };
 
 use rustix::{
-    event::{
-        Timespec,
-        epoll::{self, EventData, EventFlags},
-    },
+    event::epoll::{self, EventData, EventFlags},
     io::Errno,
     net::{RecvAncillaryBuffer, RecvFlags, recv, recvmsg},
 };
-use ucs::{Error, Key, Result, Slab, Status, os::service::Task, sync::Backoff};
+use ucs::{
+    Error, Key, Result, Slab, Status,
+    os::{epoll_wait, service::Task},
+    sync::Backoff,
+};
 
 use super::{
     Connection, TcpEp,
@@ -194,13 +194,10 @@ impl TcpIface {
         }
         match &*self.shared.epoll.borrow() {
             Some(epoll) if self.streams.len() > FEW => {
-                let mut events = [MaybeUninit::uninit(); 64];
-                if let Ok((ready, _)) = epoll::wait(epoll, &mut events, Some(&Timespec::default()))
-                {
-                    self.pass.extend(
-                        ready.iter().rev().map(|event| Key::from_bits({ event.data }.u64())),
-                    );
-                }
+                epoll_wait(epoll, Some(Duration::ZERO), |data| {
+                    self.pass.push(Key::from_bits(data))
+                });
+                self.pass.reverse();
             }
             _ => self.pass.extend(self.streams.iter().map(|(key, _)| key)),
         }
