@@ -327,7 +327,10 @@ impl Core {
             }
             link.bulk_turn = true;
             match (!queue_waits).then(|| link.queue.pop_front())?? {
-                Entry::Send(outgoing) => return Some(outgoing),
+                Entry::Send(mut outgoing) => {
+                    self.take_slot(key, &mut outgoing.message);
+                    return Some(outgoing);
+                }
                 Entry::Barrier(message) => {
                     link.rma.stalled = true;
                     return Some(Outgoing::bare(message));

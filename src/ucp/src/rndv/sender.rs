@@ -32,6 +32,7 @@ pub(crate) struct Outbound {
     slot: Option<Offer>,
     buffer: Buffer,
     tag: Option<u64>,
+    will_help: bool,
     /// Whether the receiver has asked for `Data`.
     asked_for: bool,
     /// A share in the close of its endpoint.
@@ -115,34 +116,52 @@ impl Core {
         announce: impl FnOnce(u64, u64, u64, u64) -> Message,
         request: Request,
     ) {
-        let (address, length) = (buffer.address(), buffer.length());
-        let slot = match (self.links.get(key).and_then(|link| link.lane.as_ref()), address) {
-            // SAFETY: the offer is withdrawn or dropped before the request completes.
-            (Some(Lane::Sm(lane)), _) => unsafe {
-                lane.offer(address.map(<*mut u8>::cast_const), length)
-            },
-            _ => None,
-        };
-        let address = slot.as_ref().and_then(Offer::address).unwrap_or(0) as u64;
-        let word = slot.as_ref().map_or(NONE, |slot| {
-            u64::from(slot.index()) | if ep.is_careful() { 0 } else { WILL_HELP }
-        });
+        let length = buffer.length();
         let handle = request.handle();
         let op = self.begin_op(
             key,
             ep.key,
             Some(request),
-            OpKind::Offer(Outbound { slot, buffer, tag, asked_for: false, close: None }),
+            OpKind::Offer(Outbound {
+                slot: None,
+                buffer,
+                tag,
+                will_help: !ep.is_careful(),
+                asked_for: false,
+                close: None,
+            }),
         );
         if tag.is_some() {
             handle.set_whereabouts(Whereabouts::Op, op.bits());
         }
-        let message = announce(op.bits(), length as u64, address, word);
+        let mut message = announce(op.bits(), length as u64, 0, NONE);
+        self.take_slot(key, &mut message);
         if !(tag.is_some()
             && self.links.get_mut(key).is_some_and(|link| link.send_short(message, &[])))
         {
             self.post(key, Entry::Send(Outgoing::new(message, body, ep.key, None).beginning(op)));
         }
+    }
+
+    /// Gives an announcement a slot and an address, if it has none and the lane is a ring. One
+    /// that was made while the link was dialing gets them as it leaves.
+    pub(crate) fn take_slot(&mut self, key: LinkKey, message: &mut Message) -> Option<()> {
+        let (Message::TagOffer { op, address, slot: word @ NONE, .. }
+        | Message::ActiveOffer { op, address, slot: word @ NONE, .. }) = message
+        else {
+            return None;
+        };
+        let Some(Lane::Sm(lane)) = &self.links.get(key)?.lane else { return None };
+        let OpKind::Offer(outbound) = &mut self.ops.get_mut(OpKey::from_bits(*op))?.kind else {
+            return None;
+        };
+        let source = outbound.buffer.address().map(<*mut u8>::cast_const);
+        // SAFETY: the offer is withdrawn or dropped before the request completes.
+        let slot = unsafe { lane.offer(source, outbound.buffer.length()) }?;
+        *address = slot.address().unwrap_or(0) as u64;
+        *word = u64::from(slot.index()) | if outbound.will_help { WILL_HELP } else { 0 };
+        outbound.slot = Some(slot);
+        Some(())
     }
 
     fn outbound(&mut self, op: OpKey) -> Option<&mut Outbound> {
