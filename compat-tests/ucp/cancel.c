@@ -1,6 +1,9 @@
 /* ucp_request_cancel on receives, and on sends that nobody has matched. */
 #include "common.h"
 
+#include <signal.h>
+#include <sys/wait.h>
+
 CASE(receive, shm, tcp, self)
 {
     pair_open(UCP_FEATURE_TAG);
@@ -104,6 +107,32 @@ CASE(announced_send, shm, ring, self, rucx_only)
         }
         meet();
     }
+    pair_close();
+}
+
+/* The target is stopped while the send starts, so the connection comes only afterwards. */
+CASE(send_started_before_the_connection, shm, rucx_only)
+{
+    pair_open(UCP_FEATURE_TAG);
+    struct buffer *out = buffer_of_pattern(CONTIG, LARGE, 99);
+    struct op send;
+    meet_idle();
+    if (origin) {
+        CHECK_SYS(kill(other->pid, SIGSTOP));
+        CHECK_SYS(waitpid(other->pid, NULL, WUNTRACED));
+        buffer_send(&send, origin->ep, out, 1);
+        CHECK_SYS(kill(other->pid, SIGCONT));
+    }
+    if (target) {
+        await_arrival(target->worker, 1);
+    }
+    meet();
+    if (origin) {
+        ucp_request_cancel(origin->worker, send.request);
+        CHECK_STATUS(OP_WAIT(&send), UCS_ERR_CANCELED);
+    }
+    meet();
+    buffer_free(out);
     pair_close();
 }
 
