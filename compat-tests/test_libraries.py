@@ -94,12 +94,6 @@ def test_reported_memory_events_reach_handlers_in_order(library, services):
     ]
 
 
-def test_a_handler_for_events_that_nothing_reports_is_refused(rucx, services):
-    unreported, null = run(rucx.command(services, "unreported")).stderr.splitlines()
-    assert "ucm_set_external_event" in unreported
-    assert "NULL" in null
-
-
 def test_uct_lists_nothing_in_silence_and_names_a_call_that_it_refuses(rucx, services):
     (line,) = run(rucx.command(services, "uct")).stderr.splitlines()
     assert "uct_worker_create" in line

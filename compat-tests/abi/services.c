@@ -63,19 +63,6 @@ static void dispatch_events(void)
     ucm_vm_munmap(region, 6);
 }
 
-static void refuse_unreported_events(void)
-{
-    const int unmap = UCM_EVENT_VM_UNMAPPED;
-
-    assert(ucm_test_events(unmap) == UCS_OK);
-    assert(ucm_set_event_handler(unmap, 0, on_event, "") == UCS_ERR_UNSUPPORTED);
-    assert(ucm_set_event_handler(unmap | UCM_EVENT_FLAG_NO_INSTALL, 0, on_event, "") == UCS_OK);
-    assert(ucm_test_events(unmap) == UCS_ERR_UNSUPPORTED);
-    ucm_set_external_event(unmap);
-    assert(ucm_test_external_events(unmap) == UCS_OK);
-    assert(ucm_set_event_handler(unmap, 0, NULL, NULL) == UCS_ERR_INVALID_PARAM);
-}
-
 static void find_no_transport(void)
 {
     uct_component_h *components;
@@ -96,7 +83,6 @@ int main(int argc, char **argv)
         {"names", print_names},
         {"log", write_log},
         {"events", dispatch_events},
-        {"unreported", refuse_unreported_events},
         {"uct", find_no_transport},
     };
 

@@ -60,14 +60,14 @@ class Launcher:
     library: Library
     compiler: Compiler
 
-    def build(self, source: Path, wrapper: str = "mpicc") -> Path:
+    def build(self, source: Path, wrapper: str = "mpicc", flags: Sequence[str] = ()) -> Path:
         # conda-forge's wrappers default to a compiler that is not installed.
         cc = os.environ.get("CC", "cc")
         choices = [f"{project}_CC={cc}" for project in ("OMPI", "OSHMEM", "MPICH")]
         command = ["env", *choices, str(self.mpi.tool(wrapper))]
         # conda-forge's MPICH leaves the run path to that compiler.
-        flags = [f"-Wl,-rpath,{self.mpi.bin.parent}/lib"] if self.mpi is MPICH5 else []
-        return self.compiler.build(source, flags=flags, cc=command)
+        run_path = [f"-Wl,-rpath,{self.mpi.bin.parent}/lib"] if self.mpi is MPICH5 else []
+        return self.compiler.build(source, flags=[*flags, *run_path], cc=command)
 
     def run(
         self,

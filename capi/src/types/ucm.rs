@@ -2,7 +2,7 @@
 
 use super::*;
 
-/// Kinds of event, and options of `ucm_set_event_handler`. rucx delivers the two `VM` kinds.
+/// Kinds of event, and options of `ucm_set_event_handler`.
 #[c_enum]
 #[repr(C)]
 pub enum ucm_event_type {
@@ -30,7 +30,7 @@ pub enum ucm_event_type {
 }
 pub type ucm_event_type_t = ucm_event_type;
 
-/// How UCX intercepts libc. rucx never does.
+/// How libc is intercepted. rucx patches its code, as `BISTRO` does.
 #[c_enum]
 #[repr(C)]
 pub enum ucm_mmap_hook_mode {

@@ -16,7 +16,7 @@
 
 BEGIN_C_DECLS
 
-/** Kinds of event, and options of `ucm_set_event_handler`. rucx delivers the two `VM` kinds. */
+/** Kinds of event, and options of `ucm_set_event_handler`. */
 typedef enum ucm_event_type {
     UCM_EVENT_NONE = 0,
     UCM_EVENT_MMAP = (1 << 0),
@@ -41,7 +41,7 @@ typedef enum ucm_event_type {
     UCM_EVENT_FLAG_EXISTING_ALLOC = (1 << 25),
 } ucm_event_type_t;
 
-/** How UCX intercepts libc. rucx never does. */
+/** How libc is intercepted. rucx patches its code, as `BISTRO` does. */
 typedef enum ucm_mmap_hook_mode {
     UCM_MMAP_HOOK_NONE,
     UCM_MMAP_HOOK_RELOC,
@@ -156,12 +156,16 @@ typedef void (*ucm_event_callback_t)(ucm_event_type_t event_type, ucm_event_t *e
 /**
  * Calls `cb` for `events` from now on, before handlers whose `priority` is higher.
  *
- * rucx does not patch libc, so it knows only of events that the program reports. The call fails
- * with `UCS_ERR_UNSUPPORTED` unless `ucm_set_external_event` has promised all of `events`, or
- * they include `UCM_EVENT_FLAG_NO_INSTALL`.
+ * With a negative priority, a handler of a call such as `UCM_EVENT_MMAP` runs before the call. It
+ * may change the arguments, or set a valid result to stand in for the call. A move of the
+ * program's break is reported as `UCM_EVENT_BRK` and then, too late to change, as
+ * `UCM_EVENT_SBRK`.
+ *
+ * libc is patched unless `ucm_set_external_event` has promised all of `events`, or they include
+ * `UCM_EVENT_FLAG_NO_INSTALL`. If it cannot be, the call fails with `UCS_ERR_UNSUPPORTED`.
  *
  * # Safety
- * `cb` may run on any thread, inside its allocator. It must not add or remove handlers.
+ * `cb` may run on any thread, inside its allocator. It must not add or remove handlers, or fork.
  */
 ucs_status_t ucm_set_event_handler(int events, int priority, ucm_event_callback_t cb, void *arg);
 
@@ -182,7 +186,7 @@ void ucm_unset_external_event(int events);
  */
 ucs_status_t ucm_test_events(int events);
 
-/** The same as `ucm_test_events`, since all events are external in rucx. */
+/** The same as `ucm_test_events`: a promise of `ucm_set_external_event` is taken on trust. */
 ucs_status_t ucm_test_external_events(int events);
 
 /** Reports that a range has been mapped. Safe on any thread and inside an allocator. */

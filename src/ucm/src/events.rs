@@ -4,18 +4,31 @@
 //! or frees under the write lock, and readers never wait for a writer that only queues: a handler
 //! that frees memory publishes again.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU32, Ordering::SeqCst},
+use std::{
+    ops::RangeBounds,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::SeqCst},
+    },
 };
 
 use spin::RwLock;
 use ucs::{Result, Status};
 
+use crate::fork;
+
 bitflags::bitflags! {
     /// Kinds of event, with the values of `ucm_event_type_t`.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct Kinds: u32 {
+        const MMAP = 1 << 0;
+        const MUNMAP = 1 << 1;
+        const MREMAP = 1 << 2;
+        const SHMAT = 1 << 3;
+        const SHMDT = 1 << 4;
+        const SBRK = 1 << 5;
+        const MADVISE = 1 << 6;
+        const BRK = 1 << 7;
         /// A range has been mapped.
         const MAPPED = 1 << 16;
         /// A range is about to be unmapped.
@@ -27,11 +40,20 @@ bitflags::bitflags! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Event {
     pub kind: Kinds,
-    pub address: usize,
-    pub length: usize,
+    /// Those of the call that `kind` names, or the address and length of a range.
+    pub arguments: [usize; 6],
+    /// What the call returned, once it has succeeded. A handler with a negative priority runs
+    /// before the call, and may change its arguments or set this to stand in for it.
+    pub result: Option<usize>,
 }
 
-type Callback = Arc<dyn Fn(Event) + Send + Sync>;
+impl Event {
+    pub fn range(kind: Kinds, address: usize, length: usize) -> Self {
+        Self { kind, arguments: [address, length, 0, 0, 0, 0], result: None }
+    }
+}
+
+type Callback = Arc<dyn Fn(&mut Event) + Send + Sync>;
 
 struct Handler {
     kinds: Kinds,
@@ -47,7 +69,6 @@ type Table = [Option<Handler>; MAX_HANDLERS];
 static TABLE: RwLock<Table> = RwLock::new([const { None }; MAX_HANDLERS]);
 /// The kinds that have a handler, so that an event without one costs a single load.
 static WANTED: AtomicU32 = AtomicU32::new(0);
-static EXTERNAL: AtomicU32 = AtomicU32::new(0);
 
 /// Keeps a handler in the table. Dropping it waits for the calls that have begun.
 #[must_use]
@@ -58,7 +79,7 @@ pub struct Subscription(Callback);
 pub fn subscribe(
     kinds: Kinds,
     priority: i32,
-    callback: impl Fn(Event) + Send + Sync + 'static,
+    callback: impl Fn(&mut Event) + Send + Sync + 'static,
 ) -> Result<Subscription> {
     let callback: Callback = Arc::new(callback);
     edit(|table| {
@@ -106,6 +127,7 @@ impl Drop for Subscription {
 }
 
 fn edit<T>(change: impl FnOnce(&mut Table) -> T) -> T {
+    let _no_fork = fork::postpone();
     let mut table = TABLE.write();
     let result = change(&mut table);
     let wanted: Kinds = table.iter().flatten().map(|handler| handler.kinds).collect();
@@ -115,32 +137,34 @@ fn edit<T>(change: impl FnOnce(&mut Table) -> T) -> T {
 
 /// Runs the handlers of an event. Allocates nothing.
 #[inline]
-pub fn publish(event: Event) {
-    if WANTED.load(SeqCst) & event.kind.bits() == 0 {
+pub fn publish(mut event: Event) {
+    publish_to(.., &mut event);
+}
+
+#[inline]
+pub(crate) fn publish_to(priorities: impl RangeBounds<i32>, event: &mut Event) {
+    let kind = event.kind;
+    if !wanted().contains(kind) {
         return;
     }
     for handler in TABLE.read().iter().map_while(Option::as_ref) {
-        if handler.kinds.contains(event.kind) {
+        if handler.kinds.contains(kind) && priorities.contains(&handler.priority) {
             (handler.callback)(event);
         }
     }
 }
 
-/// Records whether the program promises to publish every event of these kinds.
-pub fn set_external(kinds: Kinds, promised: bool) {
-    if promised {
-        EXTERNAL.fetch_or(kinds.bits(), SeqCst);
-    } else {
-        EXTERNAL.fetch_and(!kinds.bits(), SeqCst);
+pub(crate) fn wanted() -> Kinds {
+    Kinds::from_bits_retain(WANTED.load(SeqCst))
+}
+
+/// Releases the table for the threads that were publishing at a `fork`.
+///
+/// # Safety
+/// The caller is the child's only thread, and no handler.
+pub(crate) unsafe fn forget_readers() {
+    for _ in 0..TABLE.reader_count() {
+        // SAFETY: the holder of that guard does not exist in this process.
+        unsafe { TABLE.force_read_decrement() }
     }
-}
-
-/// The kinds that the program has promised to publish.
-pub fn external() -> Kinds {
-    Kinds::from_bits_retain(EXTERNAL.load(SeqCst))
-}
-
-/// The kinds that a handler waits for and nobody has promised.
-pub fn missed() -> Kinds {
-    Kinds::from_bits_retain(WANTED.load(SeqCst)) - external()
 }

@@ -1,7 +1,7 @@
-//! Memory events: who wants to hear that memory was mapped or unmapped, and who tells them.
+//! Memory events, and the registration cache that depends on them.
 //!
-//! rucx patches nothing in its host process. Events come from a program that hooks its own
-//! allocator, as Open MPI does.
+//! Events come from a program that hooks its own allocator, as Open MPI does, or else from hooks
+//! that [`require`] puts into libc. Until then rucx patches nothing.
 //!
 //! ```
 //! use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -9,13 +9,23 @@
 //!
 //! static FREED: AtomicUsize = AtomicUsize::new(0);
 //! let subscription = ucm::subscribe(Kinds::UNMAPPED, 0, |event| {
-//!     FREED.fetch_add(event.length, Relaxed);
+//!     let [_address, length, ..] = event.arguments;
+//!     FREED.fetch_add(length, Relaxed);
 //! })?;
-//! ucm::publish(Event { kind: Kinds::UNMAPPED, address: 0x1000, length: 4096 });
+//! ucm::publish(Event::range(Kinds::UNMAPPED, 0x1000, 4096));
 //! assert_eq!(FREED.load(Relaxed), 4096);
 //! # Ok::<(), ucs::Error>(())
 //! ```
 
+mod cache;
 mod events;
+mod fork;
+#[cfg_attr(all(target_arch = "x86_64", target_env = "gnu"), path = "hooks/mod.rs")]
+#[cfg_attr(not(all(target_arch = "x86_64", target_env = "gnu")), path = "hooks/absent.rs")]
+mod hooks;
+mod inbox;
+mod sources;
 
-pub use events::{Event, Kinds, Subscription, external, missed, publish, set_external, subscribe};
+pub use cache::{Cache, Region};
+pub use events::{Event, Kinds, Subscription, publish, subscribe};
+pub use sources::{missed, require, set_external};

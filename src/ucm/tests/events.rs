@@ -39,7 +39,7 @@ unsafe impl GlobalAlloc for Hooked {
 static TURN: Mutex<()> = Mutex::new(());
 
 fn event(kind: Kinds, address: usize) -> Event {
-    Event { kind, address, length: 1 }
+    Event::range(kind, address, 1)
 }
 
 #[test]
@@ -62,7 +62,7 @@ fn handlers_run_by_priority_then_age_without_allocating() {
 fn a_kind_is_missed_while_it_is_wanted_and_not_promised() {
     let _turn = TURN.lock();
     assert_eq!(ucm::missed(), Kinds::empty());
-    let mut subscription = subscribe(Kinds::all(), 0, |_| {}).unwrap();
+    let mut subscription = subscribe(Kinds::MAPPED | Kinds::UNMAPPED, 0, |_| {}).unwrap();
     ucm::set_external(Kinds::UNMAPPED, true);
     assert_eq!(ucm::missed(), Kinds::MAPPED);
     assert_eq!(subscription.remove(Kinds::MAPPED), Kinds::UNMAPPED);

@@ -37,6 +37,11 @@ pub struct Settings {
     pub tcp_streams: usize,
     /// How long a TCP address may take to accept a connection. Always finite.
     pub connect_timeout: Duration,
+    /// Whether libc may be patched to report changes to the address space.
+    pub memory_hooks: bool,
+    pub rcache_enable: bool,
+    pub rcache_max_regions: usize,
+    pub rcache_max_size: usize,
 }
 
 impl Default for Settings {
@@ -59,6 +64,10 @@ impl Default for Settings {
             allow_ptrace: true,
             tcp_streams: 4,
             connect_timeout: Duration::from_secs(30),
+            memory_hooks: true,
+            rcache_enable: true,
+            rcache_max_regions: 4096,
+            rcache_max_size: 16 << 30,
         }
     }
 }
@@ -177,6 +186,59 @@ pub(super) static TABLE: &[Setting] = &[
         doc: "The size of a socket's receive buffer.",
         is_list: false,
         apply: |s, text| socket_buffer(text).map(|size| s.tcp_rcvbuf = size),
+    },
+    Setting {
+        name: "UCX_MEM_EVENTS",
+        default: "y",
+        doc: "Whether libc may be patched to report unmapped memory, once something needs that.",
+        is_list: false,
+        apply: |s, text| value::boolean(text).map(|allow| s.memory_hooks = allow),
+    },
+    Setting {
+        name: "UCX_MEM_MMAP_HOOK_MODE",
+        default: "bistro",
+        doc: "none forbids that too; reloc means the same as bistro.",
+        is_list: false,
+        apply: |s, text| {
+            match &*text.to_ascii_lowercase() {
+                "none" => s.memory_hooks = false,
+                "reloc" | "bistro" => {}
+                _ => return Err("expected none, reloc or bistro".into()),
+            }
+            Ok(())
+        },
+    },
+    Setting {
+        name: "UCX_RCACHE_ENABLE",
+        default: "try",
+        doc: "Whether buffers stay registered with an adapter between uses, where that is safe.",
+        is_list: false,
+        apply: |s, text| {
+            let tries = ["try", "maybe", "auto"].iter().any(|word| word.eq_ignore_ascii_case(text));
+            s.rcache_enable = tries || value::boolean(text)?;
+            Ok(())
+        },
+    },
+    Setting {
+        name: "UCX_RCACHE_MAX_REGIONS",
+        default: "4096",
+        doc: "The most registrations that one adapter's cache keeps.",
+        is_list: false,
+        apply: |s, text| {
+            let count = value::count(text, 0..=u32::MAX)?.finite(s.rcache_max_regions as u32);
+            s.rcache_max_regions = count.map_or(usize::MAX, |count| count as usize);
+            Ok(())
+        },
+    },
+    Setting {
+        name: "UCX_RCACHE_MAX_SIZE",
+        default: "16G",
+        doc: "The most bytes that one adapter's cache keeps registered.",
+        is_list: false,
+        apply: |s, text| {
+            s.rcache_max_size = value::size(text)?.finite(s.rcache_max_size).unwrap_or(usize::MAX);
+            Ok(())
+        },
     },
     Setting {
         name: LOG_LEVEL,

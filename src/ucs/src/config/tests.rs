@@ -41,6 +41,11 @@ fn every_setting_reaches_its_field() {
         UCX_TCP_KEEPCNT=3
         UCX_TCP_SNDBUF=1.5M
         UCX_TCP_RCVBUF=inf
+        UCX_MEM_EVENTS=y
+        UCX_MEM_MMAP_HOOK_MODE=None
+        UCX_RCACHE_ENABLE=n
+        UCX_RCACHE_MAX_REGIONS=inf
+        UCX_RCACHE_MAX_SIZE=1M
         RUCX_EAGER_BUDGET=0
         RUCX_SHM_DIRS=/a b, /c
         RUCX_ALLOW_PTRACE=off
@@ -64,6 +69,10 @@ fn every_setting_reaches_its_field() {
         allow_ptrace: false,
         tcp_streams: 16,
         connect_timeout: Duration::from_millis(250),
+        memory_hooks: false,
+        rcache_enable: false,
+        rcache_max_regions: usize::MAX,
+        rcache_max_size: 1 << 20,
     };
     assert_eq!(settings(text), expected);
     assert_eq!(settings(&printed(&survey(text).config, u32::MAX)), expected);

@@ -1,0 +1,276 @@
+//! Keeps buffers registered with a device between uses.
+//!
+//! A registration pins pages, not addresses, so one that outlived an unmap would send old bytes.
+//! Every lookup therefore first drops what has been unmapped, and where unmaps are not reported
+//! nothing is kept at all.
+
+use std::{
+    collections::BTreeMap,
+    mem::{self, ManuallyDrop},
+    ops::{Deref, Range},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use ucs::{
+    Result, Status,
+    config::Settings,
+    os::{fork::Generation, page_size},
+};
+
+use crate::{
+    Kinds, Subscription,
+    inbox::{Inbox, span},
+    sources,
+};
+
+/// Registered pages. `R` is dropped, which deregisters them, once the cache and every user have
+/// let go. In a forked child it is not, since it is still the parent's.
+pub struct Region<R>(Arc<Registered<R>>);
+
+struct Registered<R> {
+    registration: ManuallyDrop<R>,
+    range: Range<usize>,
+    owner: Generation,
+}
+
+impl<R> Region<R> {
+    fn new(range: Range<usize>, register: impl FnOnce(Range<usize>) -> Result<R>) -> Result<Self> {
+        let registration = ManuallyDrop::new(register(range.clone())?);
+        Ok(Self(Arc::new(Registered { registration, range, owner: Generation::current() })))
+    }
+
+    /// Whole pages, which may be more than were asked for.
+    pub fn range(&self) -> Range<usize> {
+        self.0.range.clone()
+    }
+}
+
+impl<R> Clone for Region<R> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<R> Deref for Region<R> {
+    type Target = R;
+
+    fn deref(&self) -> &R {
+        &self.0.registration
+    }
+}
+
+impl<R> Drop for Registered<R> {
+    fn drop(&mut self) {
+        if !self.owner.is_inherited() {
+            // SAFETY: it is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.registration) }
+        }
+    }
+}
+
+/// The registrations of one device.
+pub struct Cache<R> {
+    max_regions: usize,
+    max_size: usize,
+    owner: Generation,
+    unmapped: Arc<Inbox>,
+    state: Mutex<State<R>>,
+}
+
+/// The access rights and the first address.
+type Key = (u32, usize);
+
+struct Entry<R> {
+    region: Region<R>,
+    /// Since the hand last passed.
+    used: bool,
+}
+
+struct State<R> {
+    /// Those with the same access never overlap.
+    entries: BTreeMap<Key, Entry<R>>,
+    size: usize,
+    /// Where the search for an entry to evict goes on: the clock algorithm.
+    hand: Key,
+    epoch: u64,
+    subscription: Option<Subscription>,
+    /// Unmaps went unreported, so the cache is off for good.
+    blind: bool,
+}
+
+impl<R> Cache<R> {
+    /// Patches nothing: the first [`get`](Self::get) does.
+    pub fn new(settings: &Settings) -> Self {
+        Self {
+            max_regions: if settings.rcache_enable { settings.rcache_max_regions } else { 0 },
+            max_size: settings.rcache_max_size,
+            owner: Generation::current(),
+            unmapped: Arc::new(Inbox::new()),
+            state: Mutex::new(State {
+                entries: BTreeMap::new(),
+                size: 0,
+                hand: (0, 0),
+                epoch: 0,
+                subscription: None,
+                blind: false,
+            }),
+        }
+    }
+
+    /// A region that covers the buffer, from the cache or else from `register`. Buffers share
+    /// regions only if their `access` is equal. Finding one allocates nothing.
+    ///
+    /// If `register` fails, perhaps for want of lockable memory, the cache lets go of everything
+    /// and tries once more. Neither `register` nor dropping an `R` may use this cache.
+    pub fn get(
+        &self,
+        address: usize,
+        length: usize,
+        access: u32,
+        mut register: impl FnMut(Range<usize>) -> Result<R>,
+    ) -> Result<Region<R>> {
+        let pages = pages(address, length).ok_or_else(|| {
+            Status::INVALID_PARAM
+                .because(format_args!("{length} bytes at {address:#x} pass the end of memory"))
+        })?;
+        let Some(mut state) = self.current() else { return Region::new(pages, register) };
+        if let Some(entry) = state.last_overlapping(access, &pages)
+            && span(&entry.region.range(), &pages) == entry.region.range()
+        {
+            entry.used = true;
+            return Ok(entry.region.clone());
+        }
+
+        // Neighbours often share a page, and would evict each other in turn unless joined.
+        let joined = state.remove_overlapping(access, &pages);
+        let wanted = if joined.len() <= self.max_size { joined } else { pages.clone() };
+        let keep = wanted.len() <= self.max_size;
+        while keep
+            && (state.entries.len() >= self.max_regions
+                || state.size > self.max_size - wanted.len())
+        {
+            state.evict();
+        }
+        let region = Region::new(wanted.clone(), &mut register).or_else(|error| {
+            if state.entries.is_empty() && wanted == pages {
+                return Err(error);
+            }
+            state.clear();
+            Region::new(pages, register)
+        })?;
+        if keep {
+            state.size += region.range().len();
+            let entry = Entry { region: region.clone(), used: false };
+            state.entries.insert((access, region.range().start), entry);
+        }
+        Ok(region)
+    }
+
+    /// Lets go now of what has been unmapped, and with it of the pages that it pins.
+    pub fn sweep(&self) {
+        if self.unmapped.is_filled() {
+            self.current();
+        }
+    }
+
+    /// The state with nothing stale in it, unless the cache is off.
+    fn current(&self) -> Option<MutexGuard<'_, State<R>>> {
+        if self.max_regions == 0 || self.max_size == 0 || self.owner.is_inherited() {
+            return None;
+        }
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        if !state.blind
+            && let Err(error) = self.listen(&mut state)
+        {
+            ucs::diag!("the registration cache is off: {error}");
+            state.clear();
+            (state.blind, state.subscription) = (true, None);
+        }
+        if state.blind {
+            return None;
+        }
+        let epoch = sources::epoch();
+        if mem::replace(&mut state.epoch, epoch) != epoch {
+            state.clear();
+        }
+        if self.unmapped.is_filled() {
+            self.unmapped.take().for_each(|range| state.invalidate(&range));
+        }
+        Some(state)
+    }
+
+    fn listen(&self, state: &mut State<R>) -> Result<()> {
+        sources::require(Kinds::UNMAPPED)?;
+        if state.subscription.is_none() {
+            let inbox = self.unmapped.clone();
+            state.subscription = Some(crate::subscribe(Kinds::UNMAPPED, 0, move |event| {
+                let [address, length, ..] = event.arguments;
+                inbox.add(address..address.saturating_add(length.max(1)));
+            })?);
+        }
+        Ok(())
+    }
+}
+
+impl<R> Drop for Cache<R> {
+    fn drop(&mut self) {
+        if self.owner.is_inherited() {
+            // Another thread of the parent may have been changing it.
+            let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
+            mem::forget(mem::take(&mut state.entries));
+        }
+    }
+}
+
+impl<R> State<R> {
+    fn last_overlapping(&mut self, access: u32, range: &Range<usize>) -> Option<&mut Entry<R>> {
+        let (key, entry) = self.entries.range_mut(..(access, range.end)).next_back()?;
+        (key.0 == access && entry.region.range().end > range.start).then_some(entry)
+    }
+
+    /// Returns `range`, widened by all that was removed.
+    fn remove_overlapping(&mut self, access: u32, range: &Range<usize>) -> Range<usize> {
+        let mut joined = range.clone();
+        while let Some(old) = self.last_overlapping(access, range).map(|old| old.region.range()) {
+            self.remove((access, old.start));
+            joined = span(&joined, &old);
+        }
+        joined
+    }
+
+    fn invalidate(&mut self, range: &Range<usize>) {
+        let mut next = Some(0);
+        while let Some((&(access, _), _)) = next.and_then(|n| self.entries.range((n, 0)..).next()) {
+            self.remove_overlapping(access, range);
+            next = access.checked_add(1);
+        }
+    }
+
+    /// Moves the hand one step, which removes an entry unless it was used lately.
+    fn evict(&mut self) {
+        match self.entries.range_mut(self.hand..).next() {
+            Some((&key, entry)) => {
+                self.hand = (key.0, key.1 + 1);
+                if !mem::take(&mut entry.used) {
+                    self.remove(key);
+                }
+            }
+            None => self.hand = (0, 0),
+        }
+    }
+
+    fn remove(&mut self, key: Key) {
+        self.size -= self.entries.remove(&key).map_or(0, |entry| entry.region.range().len());
+    }
+
+    fn clear(&mut self) {
+        self.entries.clear();
+        self.size = 0;
+    }
+}
+
+/// The pages that a buffer touches. An empty one touches the page that it points to.
+fn pages(address: usize, length: usize) -> Option<Range<usize>> {
+    let mask = page_size() - 1;
+    Some(address & !mask..address.checked_add(length.max(1))?.checked_add(mask)? & !mask)
+}
