@@ -123,6 +123,7 @@ impl Endpoint {
                             Device::Net(interface) => {
                                 Some(interface.speed()).filter(|speed| *speed > 0)
                             }
+                            Device::Ib(port) => Some(port.megabits),
                             Device::Memory => None,
                         },
                     );

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use ucs::Status;
 
+pub(crate) use self::rig::skip;
 use self::rig::{Node, Pieces, Rig, Transport, dial, pattern, until};
 use crate::{
     Ep, Gather, Lane, MAX_HEADER, Sent,
@@ -204,7 +205,7 @@ fn pull(
     });
     let outcome = pull.outcome().unwrap();
     if outcome == Step::Denied {
-        rig::skip("the kernel denies cross-memory attach");
+        skip("the kernel denies cross-memory attach");
         return None;
     }
     assert!(outcome != Step::Done || target[..OFFERED] == bytes && target[OFFERED] == 0);

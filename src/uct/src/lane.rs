@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ucs::{Result, Status};
 
 use crate::{
-    Ep, Gather, Iface, Port, Sent, Worker,
+    Ep, Gather, Iface, Port, Sent, Worker, ib,
     registry::{Resource, find_tl},
     sm::{self, SmEp, SmIface},
     tcp::{self, TcpEp, TcpIface},
@@ -25,6 +25,7 @@ pub struct Ifaces {
     pub sm: SmIface,
     /// Exists even without the `tcp` transport, for the connections of listeners.
     pub tcp: TcpIface,
+    pub ib: ib::Ifaces,
     pub(crate) worker: Arc<Worker>,
 }
 
@@ -34,6 +35,7 @@ impl Ifaces {
             ports: Vec::new(),
             sm: SmIface::new(worker)?,
             tcp: TcpIface::new(worker)?,
+            ib: ib::Ifaces::default(),
             worker: worker.clone(),
         })
     }
@@ -56,10 +58,11 @@ impl Ifaces {
     pub fn reap(&mut self) {
         self.sm.reap();
         self.tcp.reap();
+        self.ib.reap();
     }
 
     pub fn arm(&mut self) -> bool {
-        self.sm.arm() && self.tcp.arm()
+        self.sm.arm() && self.tcp.arm() && self.ib.arm()
     }
 }
 

@@ -11,6 +11,7 @@ mod conformance;
 #[cfg(fuzzing)]
 pub mod fuzz;
 mod handshake;
+pub mod ib;
 mod lane;
 pub mod registry;
 pub mod sm;

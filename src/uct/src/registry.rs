@@ -1,6 +1,6 @@
 //! The transports that exist, and which of them the settings select.
 
-use std::fmt::Write;
+use std::{collections::BTreeMap, fmt::Write, sync::Arc};
 
 use ucs::{
     Result, Status,
@@ -8,7 +8,7 @@ use ucs::{
     os::netif::{self, Interface},
 };
 
-use crate::{Ifaces, sm, tcp};
+use crate::{Ifaces, ib, sm, tcp};
 
 /// One transport.
 pub struct Tl {
@@ -29,6 +29,7 @@ pub enum Device {
     Memory,
     /// One address of a network interface.
     Net(Interface),
+    Ib(Arc<ib::IbPort>),
 }
 
 impl Device {
@@ -36,6 +37,7 @@ impl Device {
         match self {
             Self::Memory => "memory",
             Self::Net(interface) => &interface.name,
+            Self::Ib(port) => &port.name,
         }
     }
 }
@@ -88,6 +90,11 @@ pub fn find_tl(name: &str) -> Option<&'static Tl> {
 }
 
 impl Tl {
+    /// Whether it runs on RDMA devices.
+    pub fn is_verbs(&self) -> bool {
+        self.aliases.contains(&"ib")
+    }
+
     /// A leading `\` rules aliases out. A suffix such as `:aux` restricts a transport to uses
     /// that no transport here has.
     fn answers_to(&self, word: &str) -> bool {
@@ -148,27 +155,34 @@ fn warn_of_absent(kind: &str, setting: &str, list: &AllowList, present: &[&str])
 
 /// Applies `UCX_TLS` and the device settings. Absent names only warn, unless nothing is left.
 pub fn select(settings: &Settings) -> Result<Vec<Resource>> {
-    let names: Vec<_> =
-        TRANSPORTS.iter().flat_map(|tl| tl.aliases.iter().chain([&tl.name])).copied().collect();
-    warn_of_absent("transport", "UCX_TLS", &settings.tls, &names);
-    let mut resources = Vec::new();
-    for tl in TRANSPORTS.into_iter().filter(|tl| allows(&settings.tls, |word| tl.answers_to(word)))
-    {
-        let mut devices = (tl.query_devices)().unwrap_or_else(|error| {
-            ucs::warn!("{} is not available: {error}", tl.name);
-            Vec::new()
-        });
-        let (setting, list) = (tl.devices.0, tl.devices.1(settings));
-        warn_of_absent(
-            "device",
-            setting,
-            list,
-            &devices.iter().map(Device::name).collect::<Vec<_>>(),
-        );
-        devices.retain(|device| allows(list, |word| word == device.name()));
-        if !devices.is_empty() {
-            resources.push(Resource { tl: tl.name, devices });
+    let (mut resources, mut names) = (Vec::new(), Vec::new());
+    // Several transports share a setting, and a device that it names need exist for only one.
+    let mut lists = BTreeMap::<_, (&AllowList, Vec<String>)>::new();
+    for tl in TRANSPORTS {
+        if allows(&settings.tls, |word| tl.answers_to(word)) {
+            let mut devices = (tl.query_devices)().unwrap_or_else(|error| {
+                ucs::warn!("{} is not available: {error}", tl.name);
+                Vec::new()
+            });
+            let list = tl.devices.1(settings);
+            let (_, present) = lists.entry(tl.devices.0).or_insert((list, Vec::new()));
+            present.extend(devices.iter().map(|device| device.name().to_owned()));
+            if devices.is_empty() {
+                continue;
+            }
+            devices.retain(|device| allows(list, |word| word == device.name()));
+            if !devices.is_empty() {
+                resources.push(Resource { tl: tl.name, devices });
+            }
+        } else if tl.is_verbs() && !ib::is_present() {
+            continue;
         }
+        names.extend(tl.aliases.iter().chain([&tl.name]));
+    }
+    warn_of_absent("transport", "UCX_TLS", &settings.tls, &names);
+    for (setting, (list, present)) in lists {
+        let present: Vec<_> = present.iter().map(String::as_str).collect();
+        warn_of_absent("device", setting, list, &present);
     }
     if resources.iter().all(|resource| resource.tl == CMA.name) {
         return Err(Status::NO_DEVICE.because(format_args!(

@@ -15,7 +15,10 @@ use ucs::{
     lock::{Guard, WorkerLock},
     os::fork::Generation,
 };
-use uct::{Ifaces, registry};
+use uct::{
+    Ifaces,
+    registry::{self, Tl},
+};
 
 pub use self::wakeup::EventSet;
 use self::wakeup::Wakeup;
@@ -150,7 +153,11 @@ impl Worker {
 
     /// The bytes from which peers make endpoints to this worker. It listens from the first call on.
     pub fn address(&self, network_only: bool) -> Result<Vec<u8>> {
-        self.address_of(|tl| !network_only || tl == registry::TCP.name)
+        self.address_of(|tl| {
+            !network_only
+                || tl == registry::TCP.name
+                || registry::find_tl(tl).is_some_and(Tl::is_verbs)
+        })
     }
 
     pub(crate) fn address_of(&self, wanted: impl Fn(&str) -> bool) -> Result<Vec<u8>> {

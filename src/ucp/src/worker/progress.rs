@@ -38,7 +38,9 @@ impl Worker {
 
     #[inline(always)]
     fn has_more_than_rings(&self, state: &State) -> bool {
-        state.ifaces.tcp.has_peers() || state.core.has_chores() || self.transport.has_mail()
+        (state.ifaces.tcp.has_peers() | state.ifaces.ib.active)
+            || state.core.has_chores()
+            || self.transport.has_mail()
     }
 
     #[inline(never)]
@@ -154,8 +156,13 @@ impl Worker {
         let mut count =
             state.read_mail(Duration::ZERO) + state.core.copy_some() + state.core.serve_backlog();
         let ifaces = &mut state.ifaces;
-        let poll_tcp = ifaces.tcp.has_peers() && (!ifaces.sm.has_peers() || ifaces.tcp.is_due());
+        let poll_ib = ifaces.ib.active;
+        let poll_tcp =
+            ifaces.tcp.has_peers() && (!(ifaces.sm.has_peers() || poll_ib) || ifaces.tcp.is_due());
         drop(state);
+        if poll_ib {
+            count += self.drain(BUDGET, |state| (&mut state.ifaces.ib, &mut state.core));
+        }
         if poll_tcp {
             count += self.drain(BUDGET, |state| (&mut state.ifaces.tcp, &mut state.core));
         }

@@ -1,7 +1,7 @@
 //! Sleeping until there is something to do.
 //!
-//! The worker's descriptor is an epoll set of its waker and its TCP sockets. Local peers, the
-//! service thread and [`Worker::signal`] all write to the waker.
+//! The worker's descriptor is an epoll set of its waker, its TCP sockets and its completion
+//! channels. Local peers, the service thread and [`Worker::signal`] all write to the waker.
 
 use std::{
     ffi::c_void,
@@ -53,6 +53,7 @@ impl Wakeup {
                 |fd: BorrowedFd<'_>| epoll::add(&epoll, fd, EventData::new_u64(0), EventFlags::IN);
             add(waker.as_fd())?;
             ifaces.tcp.with_epoll(add).transpose()?;
+            ifaces.ib.event_fd().map(add).transpose()?;
             Ok::<_, Errno>(epoll)
         };
         let epoll =

@@ -12,6 +12,7 @@
 pub(crate) mod host;
 mod ignored;
 mod names;
+mod rdma;
 mod settings;
 mod source;
 #[cfg(test)]
@@ -25,6 +26,7 @@ use std::{
 };
 
 pub use names::suggest;
+pub use rdma::{AtomicMode, RdmaSettings};
 pub use settings::Settings;
 pub use source::{Assignment, Origin};
 pub use value::AllowList;

@@ -2,7 +2,10 @@
 
 use std::{ops::RangeInclusive, path::PathBuf, time::Duration};
 
-use super::value::{self, AllowList, Parsed};
+use super::{
+    rdma,
+    value::{self, AllowList, Parsed},
+};
 
 const KEEPIDLE: Duration = Duration::from_secs(10);
 
@@ -12,6 +15,7 @@ pub struct Settings {
     /// Transport names and aliases, in lower case. A leading `\` asks for the exact name.
     pub tls: AllowList,
     pub net_devices: AllowList,
+    pub rdma: rdma::RdmaSettings,
     pub shm_devices: AllowList,
     pub self_devices: AllowList,
     /// The size from which a local peer is sent to by rendezvous. `None` is auto.
@@ -49,6 +53,7 @@ impl Default for Settings {
         Self {
             tls: AllowList::All,
             net_devices: AllowList::All,
+            rdma: Default::default(),
             shm_devices: AllowList::All,
             self_devices: AllowList::All,
             rndv_thresh_intra: None,
@@ -99,7 +104,7 @@ pub(super) static TABLE: &[Setting] = &[
     Setting {
         name: "UCX_NET_DEVICES",
         default: "all",
-        doc: "The network interfaces to use, or after ^ those to leave out.",
+        doc: "The network interfaces and RDMA ports to use, or after ^ those to leave out.",
         is_list: true,
         apply: |s, text| value::allow_list(text).map(|list| s.net_devices = list),
     },
@@ -128,6 +133,21 @@ pub(super) static TABLE: &[Setting] = &[
             Ok(())
         },
     },
+    rdma::GID_INDEX,
+    rdma::SL,
+    rdma::TRAFFIC_CLASS,
+    rdma::PKEY,
+    rdma::PATH_MTU,
+    rdma::HOP_LIMIT,
+    rdma::IS_GLOBAL,
+    rdma::RX_QUEUE_LEN,
+    rdma::TX_QUEUE_LEN,
+    rdma::RC_TIMEOUT,
+    rdma::RC_RETRY_COUNT,
+    rdma::KEEPALIVE_INTERVAL,
+    rdma::MAX_RNDV_RAILS,
+    rdma::ATOMIC_MODE,
+    rdma::ZCOPY_THRESH,
     Setting {
         name: "UCX_TCP_PORT_RANGE",
         default: "0",

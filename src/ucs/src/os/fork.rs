@@ -34,7 +34,8 @@ impl Generation {
     }
 }
 
-pub(super) fn keep_from_children(fd: RawFd) {
+/// Has children get an inert descriptor in place of `fd`, until [`forget`].
+pub fn keep_from_children(fd: RawFd) {
     Generation::current();
     if let Some(word) = PRIVATE.get(fd as usize / 64) {
         WORDS_IN_USE.fetch_max(fd as usize / 64 + 1, Relaxed);
@@ -42,7 +43,7 @@ pub(super) fn keep_from_children(fd: RawFd) {
     }
 }
 
-pub(super) fn forget(fd: RawFd) {
+pub fn forget(fd: RawFd) {
     if let Some(word) = PRIVATE.get(fd as usize / 64) {
         word.fetch_and(!(1 << (fd % 64)), Relaxed);
     }

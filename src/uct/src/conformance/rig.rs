@@ -182,7 +182,7 @@ impl Node {
         for mut resource in registry::select(&worker.settings).unwrap() {
             resource.devices.retain(|device| match device {
                 Device::Net(interface) => interface.address.is_ipv6() == ipv6,
-                Device::Memory => true,
+                _ => true,
             });
             if ipv6 && resource.devices.is_empty() {
                 skip("the loopback device has no IPv6 address");
@@ -210,6 +210,7 @@ impl Node {
     pub fn poll(&mut self) -> &Inbox {
         self.inbox.drain(&mut self.ifaces.sm);
         self.inbox.drain(&mut self.ifaces.tcp);
+        self.inbox.drain(&mut self.ifaces.ib);
         &self.inbox
     }
 
@@ -224,9 +225,12 @@ impl Node {
     pub fn is_woken(&self, patience: Duration) -> bool {
         let waker = self.worker.waker.as_ref().unwrap().as_fd();
         let ready = self.ifaces.tcp.with_epoll(|sockets| {
-            let mut both =
-                [PollFd::new(&waker, PollFlags::IN), PollFd::new(&sockets, PollFlags::IN)];
-            poll(&mut both, Some(&patience.try_into().unwrap())).unwrap()
+            let all = [waker, sockets, self.ifaces.ib.event_fd().unwrap_or(waker)];
+            poll(
+                &mut all.each_ref().map(|fd| PollFd::new(fd, PollFlags::IN)),
+                Some(&patience.try_into().unwrap()),
+            )
+            .unwrap()
         });
         ready.unwrap() > 0
     }

@@ -51,7 +51,7 @@ struct TcpPort {
 pub(crate) fn open(ifaces: &mut Ifaces, devices: &[Device]) -> Result<()> {
     let interfaces = devices.iter().filter_map(|device| match device {
         Device::Net(interface) => Some(interface.clone()),
-        Device::Memory => None,
+        _ => None,
     });
     ifaces.ports.push(Arc::new(TcpPort {
         worker: ifaces.worker.clone(),

@@ -1,0 +1,176 @@
+//! The `ib` memory domain: the machine's RDMA devices and their ports.
+
+use std::{
+    cmp::Reverse,
+    fmt, fs,
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use ucs::{
+    Result,
+    os::{
+        host,
+        service::{self, Task, lock},
+    },
+};
+
+use super::{Alarm, Context, sys};
+use crate::registry::Device;
+
+/// An open device. All contexts and workers of a process share it, and so its registrations.
+pub struct Domain {
+    /// Reads the device's events, from the first interface on.
+    listener: Mutex<Option<Task>>,
+    health: Arc<Health>,
+    pub context: Arc<Context>,
+    /// Names the domain to peers, which look for it among the parts of a remote key.
+    pub id: u64,
+}
+
+struct Health {
+    /// By the port's number.
+    down: [AtomicBool; 256],
+    alarms: Mutex<Vec<Weak<Alarm>>>,
+}
+
+impl Domain {
+    fn find_or_open(name: &str, open: &dyn Fn() -> Result<Context>) -> Result<Arc<Self>> {
+        static OPEN: Mutex<Vec<Weak<Domain>>> = Mutex::new(Vec::new());
+        let mut domains = lock(&OPEN);
+        domains.retain(|domain| domain.strong_count() > 0);
+        let is_it =
+            |domain: &Arc<Self>| domain.context.name == name && !domain.context.is_inherited();
+        if let Some(domain) = domains.iter().filter_map(Weak::upgrade).find(is_it) {
+            return Ok(domain);
+        }
+        let health =
+            Health { down: [const { AtomicBool::new(false) }; _], alarms: Mutex::default() };
+        let domain = Arc::new(Self {
+            listener: Mutex::default(),
+            health: Arc::new(health),
+            context: Arc::new(open()?),
+            id: host::random_u64()?,
+        });
+        domains.push(Arc::downgrade(&domain));
+        Ok(domain)
+    }
+
+    /// Raises `alarm` whenever a port, the device or one of its queues fails.
+    pub(super) fn report_to(&self, alarm: &Arc<Alarm>) -> Result<()> {
+        let mut alarms = lock(&self.health.alarms);
+        alarms.retain(|other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(alarm));
+        alarms.push(Arc::downgrade(alarm));
+        drop(alarms);
+        let mut listener = lock(&self.listener);
+        if listener.is_none() {
+            *listener = Some(service::spawn(listen(self.context.clone(), self.health.clone()))?);
+        }
+        Ok(())
+    }
+
+    fn ports(self: Arc<Self>) -> impl Iterator<Item = IbPort> {
+        (1..=self.context.limits.phys_port_cnt).filter_map(move |number| {
+            let attributes =
+                self.context.port(number).inspect_err(|error| ucs::warn!("{error}")).ok()?;
+            let name = format!("{}:{number}", self.context.name);
+            if attributes.state != sys::PORT_ACTIVE {
+                ucs::diag!("{name} is not active");
+                return None;
+            }
+            let mut port = IbPort { domain: self.clone(), number, name, attributes, megabits: 0 };
+            // Such as `200 Gb/sec (4X HDR)`. The kernel knows speeds that older verbs cannot name.
+            let rate =
+                port.read("rate").and_then(|rate| rate.split(' ').next()?.parse::<f32>().ok());
+            port.megabits = (rate.unwrap_or(0.0) * 1e3).max(1e3) as u32;
+            Some(port)
+        })
+    }
+}
+
+async fn listen(context: Arc<Context>, health: Arc<Health>) {
+    loop {
+        service::readable(context.event_fd()).await;
+        // The descriptor of a device that was removed stays readable, and gives nothing.
+        let Some(event) = context.next_event() else { return };
+        let (name, port) = (&context.name, &health.down[usize::from(event.port)]);
+        match event.kind {
+            sys::EVENT_PORT_ACTIVE => port.store(false, Relaxed),
+            sys::EVENT_PORT_ERR => {
+                if !port.swap(true, Relaxed) {
+                    ucs::warn!("{name}:{} has gone down", event.port);
+                }
+            }
+            sys::EVENT_DEVICE_FATAL | sys::EVENT_CQ_ERR | sys::EVENT_SRQ_ERR => {
+                ucs::error!("{name} has failed: {}", event.text);
+                health.down.iter().for_each(|port| port.store(true, Relaxed));
+            }
+            sys::EVENT_QP_FATAL | sys::EVENT_QP_REQ_ERR | sys::EVENT_QP_ACCESS_ERR => {
+                ucs::diag!("{name}: {}", event.text)
+            }
+            _ => continue,
+        }
+        lock(&health.alarms).iter().filter_map(Weak::upgrade).for_each(|alarm| alarm.raise());
+    }
+}
+
+/// A port that was active when the context was made.
+pub struct IbPort {
+    pub domain: Arc<Domain>,
+    pub number: u8,
+    /// Such as `mlx5_0:1`.
+    pub name: String,
+    pub attributes: sys::PortAttr,
+    /// Its speed in Mbit/s.
+    pub megabits: u32,
+}
+
+impl IbPort {
+    pub fn is_up(&self) -> bool {
+        !self.domain.health.down[usize::from(self.number)].load(Relaxed)
+    }
+
+    pub fn is_roce(&self) -> bool {
+        u32::from(self.attributes.link_layer) == sys::LINK_LAYER_ETHERNET
+    }
+
+    /// A file of the port's directory in sysfs.
+    pub(super) fn read(&self, file: &str) -> Option<String> {
+        let path = self.domain.context.directory.join(format!("ports/{}/{file}", self.number));
+        Some(fs::read_to_string(path).ok()?.trim_end().to_owned())
+    }
+
+    /// Whether the adapter hangs on another NUMA node than the one that this thread runs on.
+    fn is_far(&self) -> bool {
+        let node = self.read("../../device/numa_node").and_then(|node| node.parse::<u32>().ok());
+        node.is_some_and(|node| node != host::numa_node())
+    }
+}
+
+impl fmt::Debug for IbPort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+/// Whether this process can see any RDMA device. Asking does not load libibverbs.
+pub fn is_present() -> bool {
+    fs::read_dir("/dev/infiniband").is_ok_and(|files| {
+        files.flatten().any(|file| file.file_name().as_encoded_bytes().starts_with(b"uverbs"))
+    })
+}
+
+/// The active ports, nearest and then fastest first. A device that cannot be opened is left out.
+pub fn query_devices() -> Result<Vec<Device>> {
+    let mut ports = Vec::new();
+    if is_present() {
+        Context::each_device(|name, open| match Domain::find_or_open(name, open) {
+            Ok(domain) => ports.extend(domain.ports()),
+            Err(error) => ucs::warn_once!("an RDMA device is left out: {error}"),
+        })?;
+    }
+    ports.sort_by_cached_key(|port| (port.is_far(), Reverse(port.megabits), port.name.clone()));
+    Ok(ports.into_iter().map(|port| Device::Ib(Arc::new(port))).collect())
+}

@@ -1,0 +1,70 @@
+//! InfiniBand, RoCE and Omni-Path, through libibverbs.
+//!
+//! The library is opened only on a machine that has an RDMA device. A transport takes queues and
+//! pinned memory only once it has a peer.
+
+mod iface;
+#[cfg(all(test, not(loom)))]
+mod layout_tests;
+mod md;
+mod path;
+mod pool;
+mod queues;
+pub mod sys;
+mod verbs;
+
+use std::{
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::Arc,
+};
+
+use rustix::event::epoll;
+use ucs::{Error, Result};
+
+pub use self::{
+    iface::{Alarm, BaseIface, IbIface},
+    md::{Domain, IbPort, is_present, query_devices},
+    path::{IbAddress, Network, Path},
+    pool::Pool,
+    queues::{Cq, Qp, Srq},
+    verbs::{Ah, Context, Mr},
+};
+use crate::{Destinations, Event, Iface, Worker};
+
+/// The verbs transports of one worker.
+#[derive(Default)]
+pub struct Ifaces {
+    /// Whether any has had a connection, and so needs polling.
+    pub active: bool,
+    events: Option<Arc<OwnedFd>>,
+}
+
+impl Ifaces {
+    /// The start of a transport's chain of constructors.
+    pub fn base(&mut self, worker: &Arc<Worker>) -> Result<BaseIface> {
+        if self.events.is_none() && worker.waker.is_some() {
+            let events = epoll::create(epoll::CreateFlags::CLOEXEC)
+                .map_err(|error| Error::os("creating an event descriptor", error))?;
+            self.events = Some(Arc::new(events));
+        }
+        Ok(BaseIface::new(worker, self.events.clone()))
+    }
+
+    /// Turns readable at a completion after [`Iface::arm`]. Present if a transport is open and the
+    /// worker may sleep.
+    pub fn event_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.events.as_ref().map(|events| events.as_fd())
+    }
+}
+
+impl Iface for Ifaces {
+    fn poll(&mut self, _: &mut impl Destinations) -> Option<Event<'_>> {
+        None
+    }
+
+    fn arm(&mut self) -> bool {
+        true
+    }
+
+    fn reap(&mut self) {}
+}

@@ -1,0 +1,240 @@
+//! Addressing: how a port is known to peers, and the route to one of theirs.
+
+use std::{
+    net::{IpAddr, Ipv6Addr},
+    sync::Arc,
+};
+
+use ucs::{Result, Status, config::RdmaSettings, os::netif, wire::Reader};
+
+use super::{IbPort, sys};
+
+/// In a partition key: a full member, which may talk to limited ones.
+const FULL_MEMBER: u16 = 0x8000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Network {
+    /// Omni-Path too.
+    InfiniBand,
+    RoceV1,
+    RoceV2,
+}
+
+/// What a peer needs to know of a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct IbAddress {
+    pub network: Network,
+    /// Whether packets to it need a global route header even within a subnet.
+    pub global: bool,
+    /// As in verbs: 1 for 256 bytes, up to 5 for 4096.
+    pub mtu: u8,
+    pub lid: u16,
+    pub pkey: u16,
+    pub gid: [u8; 16],
+}
+
+impl IbAddress {
+    pub const LENGTH: usize = 22;
+
+    pub fn write(&self, bytes: &mut Vec<u8>) {
+        bytes.extend([self.network as u8 | u8::from(self.global) << 7, self.mtu]);
+        bytes.extend([self.lid, self.pkey].map(u16::to_le_bytes).as_flattened());
+        bytes.extend(self.gid);
+    }
+
+    pub fn read(reader: &mut Reader<'_>) -> Option<Self> {
+        let [head, mtu @ 1..=5] = reader.array()? else { return None };
+        let networks = [Network::InfiniBand, Network::RoceV1, Network::RoceV2];
+        Some(Self {
+            network: *networks.get(usize::from(head & 0x7f))?,
+            global: head >> 7 != 0,
+            mtu,
+            lid: reader.u16()?,
+            pkey: reader.u16()?,
+            gid: reader.array()?,
+        })
+    }
+
+    pub fn mtu_bytes(&self) -> usize {
+        128 << self.mtu
+    }
+
+    /// On RoCE, a GID is an IP address.
+    fn ip(&self) -> IpAddr {
+        Ipv6Addr::from(self.gid).to_canonical()
+    }
+
+    fn shares_prefix(&self, other: &Self) -> bool {
+        self.gid[..8] == other.gid[..8]
+    }
+
+    /// Whether packets can pass between the two at all.
+    fn is_compatible(&self, other: &Self) -> bool {
+        self.network == other.network
+            && (self.pkey ^ other.pkey) & !FULL_MEMBER == 0
+            && (self.pkey | other.pkey) & FULL_MEMBER != 0
+            && match self.network {
+                Network::InfiniBand => self.shares_prefix(other) || self.global || other.global,
+                Network::RoceV1 => true,
+                Network::RoceV2 => self.ip().is_ipv4() == other.ip().is_ipv4(),
+            }
+    }
+}
+
+/// A port, with all that the settings leave to choose about it.
+pub struct Path {
+    pub port: Arc<IbPort>,
+    pub address: IbAddress,
+    pub pkey_index: u16,
+    /// The part of every route that does not depend on the peer.
+    source: sys::AhAttr,
+    /// The network interface that has a RoCE port's address.
+    interface: Option<netif::Interface>,
+}
+
+/// The network of a port's GID, and the GID.
+fn gid_entry(port: &IbPort, index: u8) -> Option<(Network, [u8; 16])> {
+    let gid = port.domain.context.gid(port.number, index)?;
+    let is_v2 =
+        || port.read(&format!("gid_attrs/types/{index}")).is_some_and(|kind| kind == "RoCE v2");
+    let network = match port.is_roce() {
+        false => Network::InfiniBand,
+        true if is_v2() => Network::RoceV2,
+        true => Network::RoceV1,
+    };
+    Some((network, gid))
+}
+
+/// Higher for the GIDs that reach further: RoCE v2 is routed, and link-local addresses are not.
+fn gid_rank(network: Network, gid: [u8; 16]) -> impl Ord {
+    let ip = Ipv6Addr::from(gid);
+    (
+        network,
+        !ip.is_unicast_link_local(),
+        ip.to_ipv4_mapped().is_some_and(|ip| !ip.is_link_local()),
+    )
+}
+
+impl Path {
+    pub fn new(port: &Arc<IbPort>, settings: &RdmaSettings) -> Result<Self> {
+        let attributes = &port.attributes;
+        let lacks =
+            |what: &str| Status::NO_DEVICE.because(format_args!("{} has no {what}", port.name));
+        let indices = match settings.gid_index {
+            Some(index) => index..=index,
+            None if port.is_roce() => 0..=(attributes.gid_tbl_len - 1).clamp(0, 255) as u8,
+            None => 0..=0,
+        };
+        let (gid_index, (network, gid)) = indices
+            .rev()
+            .filter_map(|index| Some((index, gid_entry(port, index)?)))
+            .max_by_key(|&(_, (network, gid))| gid_rank(network, gid))
+            .ok_or_else(|| lacks("such GID (see UCX_IB_GID_INDEX)"))?;
+
+        let is_meant = |key: u16| {
+            key & !FULL_MEMBER != 0
+                && settings.pkey.is_none_or(|own| (own ^ key) & !FULL_MEMBER == 0)
+        };
+        let keys = (0..attributes.pkey_tbl_len)
+            .filter_map(|index| Some((index, port.domain.context.pkey(port.number, index)?)))
+            .filter(|(_, key)| is_meant(*key));
+        let (pkey_index, pkey) = keys
+            .clone()
+            .find(|(_, key)| key & FULL_MEMBER != 0)
+            .or_else(|| keys.clone().next())
+            .ok_or_else(|| lacks("such partition key (see UCX_IB_PKEY)"))?;
+
+        let address = IbAddress {
+            network,
+            global: port.is_roce()
+                || settings.is_global
+                || u32::from(attributes.flags) & sys::QPF_GRH_REQUIRED != 0,
+            mtu: (attributes.active_mtu as u8).clamp(1, settings.path_mtu.unwrap_or(5)),
+            lid: attributes.lid,
+            pkey,
+            gid,
+        };
+        let grh = sys::GlobalRoute {
+            sgid_index: gid_index,
+            hop_limit: settings.hop_limit,
+            traffic_class: settings.traffic_class.unwrap_or(0),
+            ..Default::default()
+        };
+        let source =
+            sys::AhAttr { grh, sl: settings.sl, port_num: port.number, ..Default::default() };
+        let interfaces = if port.is_roce() { netif::list()? } else { Vec::new() };
+        let interface = interfaces.into_iter().find(|interface| interface.address == address.ip());
+        Ok(Self { port: port.clone(), address, pkey_index, source, interface })
+    }
+
+    /// How far a peer's port is: 0 for this very port, 1 in its subnet, 2 behind a router. `None`
+    /// if it cannot be reached.
+    pub fn reach(&self, peer: &IbAddress) -> Option<u8> {
+        let is_neighbour = match &self.interface {
+            Some(interface) => interface.is_neighbour(peer.ip()),
+            None => self.address.shares_prefix(peer),
+        };
+        self.address
+            .is_compatible(peer)
+            .then(|| u8::from(peer.gid != self.address.gid) + u8::from(!is_neighbour))
+    }
+
+    pub fn route(&self, peer: &IbAddress) -> sys::AhAttr {
+        let mut route = self.source;
+        (route.dlid, route.grh.dgid) = (peer.lid, peer.gid);
+        route.is_global = (self.address.global || peer.global).into();
+        route
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn address(network: Network, gid: &str, pkey: u16) -> IbAddress {
+        let gid = gid.parse::<Ipv6Addr>().unwrap().octets();
+        IbAddress { network, global: network != Network::InfiniBand, mtu: 5, lid: 7, pkey, gid }
+    }
+
+    #[test]
+    fn only_ports_of_one_network_and_partition_talk() {
+        let ib = |gid, pkey| address(Network::InfiniBand, gid, pkey);
+        let roce = |gid| address(Network::RoceV2, gid, 0xffff);
+        for (one, other, expected) in [
+            (ib("fe80::1", 0xffff), ib("fe80::2", 0x7fff), true),
+            (ib("fe80::1", 0x7fff), ib("fe80::2", 0x7fff), false),
+            (ib("fe80::1", 0xffff), ib("fe80::2", 0x8001), false),
+            (ib("fe80::1", 0xffff), ib("fec0::2", 0xffff), false),
+            (ib("fe80::1", 0xffff), roce("fe80::2"), false),
+            (roce("::ffff:192.0.2.1"), roce("::ffff:198.51.100.1"), true),
+            (roce("::ffff:192.0.2.1"), roce("2001:db8::1"), false),
+            (roce("fe80::1"), address(Network::RoceV1, "fe80::2", 0xffff), false),
+        ] {
+            assert_eq!(
+                [one.is_compatible(&other), other.is_compatible(&one)],
+                [expected; 2],
+                "{one:?} {other:?}"
+            );
+            let mut bytes = Vec::new();
+            other.write(&mut bytes);
+            assert_eq!(
+                (bytes.len(), IbAddress::read(&mut Reader(&bytes))),
+                (IbAddress::LENGTH, Some(other))
+            );
+        }
+    }
+
+    #[test]
+    fn the_gid_that_reaches_furthest_is_chosen() {
+        let worst_first = [
+            (Network::RoceV1, "fe80::1"),
+            (Network::RoceV1, "::ffff:192.0.2.1"),
+            (Network::RoceV2, "fe80::1"),
+            (Network::RoceV2, "2001:db8::1"),
+            (Network::RoceV2, "::ffff:192.0.2.1"),
+        ];
+        let ranks =
+            worst_first.map(|(network, gid)| gid_rank(network, address(network, gid, 0).gid));
+        assert!(ranks.is_sorted_by(|worse, better| worse < better));
+    }
+}
