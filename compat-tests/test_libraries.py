@@ -94,11 +94,6 @@ def test_reported_memory_events_reach_handlers_in_order(library, services):
     ]
 
 
-def test_uct_lists_nothing_in_silence_and_names_a_call_that_it_refuses(rucx, services):
-    (line,) = run(rucx.command(services, "uct")).stderr.splitlines()
-    assert "uct_worker_create" in line
-
-
 @pytest.mark.parametrize("ucc", [False, True], ids=["default", "ucc"])
 def test_open_mpi_5_runs_without_uct_and_ucc(rucx, compile_c, net, loader_log, ucc):
     prefix = require(CLIENTS / "openmpi5")

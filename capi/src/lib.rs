@@ -8,6 +8,7 @@
 mod guard;
 pub mod types;
 mod ucm;
+#[macro_use]
 mod ucp;
 mod ucs;
 mod uct;

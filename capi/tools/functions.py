@@ -47,7 +47,7 @@ Every symbol that rucx exports, and the clients whose binaries import it. The he
 `include/` describe each one. `make docs` generates this page.
 
 A function marked "no" exists so that programs link and load. If it returns a status, that is
-`UCS_ERR_UNSUPPORTED`, with one exception: `uct_query_components` succeeds with an empty list.
+`UCS_ERR_UNSUPPORTED`.
 
 Open MPI's columns include OpenSHMEM, and UCXX's includes what Dask uses. Open MPI 5's also includes
 the UCC library that it links. Most of `libucs` is there only to let that library load, and has no

@@ -1,8 +1,7 @@
-/* The exports of libucs, libucm and libuct. The argument names the check. */
+/* The exports of libucs and libucm. The argument names the check. */
 
 #include <ucm/api/ucm.h>
 #include <ucs/debug/log_def.h>
-#include <uct/api/uct.h>
 
 #include <assert.h>
 #include <string.h>
@@ -63,17 +62,6 @@ static void dispatch_events(void)
     ucm_vm_munmap(region, 6);
 }
 
-static void find_no_transport(void)
-{
-    uct_component_h *components;
-    unsigned count = 1;
-    uct_worker_h worker;
-
-    assert(uct_query_components(&components, &count) == UCS_OK && count == 0);
-    uct_release_component_list(components);
-    assert(uct_worker_create(NULL, UCS_THREAD_MODE_SINGLE, &worker) == UCS_ERR_UNSUPPORTED);
-}
-
 int main(int argc, char **argv)
 {
     static const struct {
@@ -83,7 +71,6 @@ int main(int argc, char **argv)
         {"names", print_names},
         {"log", write_log},
         {"events", dispatch_events},
-        {"uct", find_no_transport},
     };
 
     for (size_t i = 0; argc == 2 && i < ucs_static_array_size(checks); i++) {

@@ -116,8 +116,8 @@ pub unsafe fn string(text: *const c_char) -> Option<String> {
 }
 
 /// `text`, cut to fit with its terminator.
-pub fn name_field(text: &str) -> [c_char; UCP_ENTITY_NAME_MAX] {
-    let mut bytes = text.bytes().take(UCP_ENTITY_NAME_MAX - 1);
+pub fn name_field<const N: usize>(text: &str) -> [c_char; N] {
+    let mut bytes = text.bytes().take(N - 1);
     std::array::from_fn(|_| bytes.next().unwrap_or(0) as c_char)
 }
 

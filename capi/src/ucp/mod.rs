@@ -26,7 +26,8 @@ mod am;
 mod compat;
 mod config;
 mod context;
-mod convert;
+#[macro_use]
+pub(crate) mod convert;
 mod datatype;
 mod device;
 mod endpoint;

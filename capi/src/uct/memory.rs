@@ -1,176 +1,159 @@
-//! Memory domains and keys.
+//! Registered memory and its keys.
 
-use std::ffi::{c_char, c_int, c_uint, c_void};
+use ::ucp::{Allocation, Memory, RemoteKey, Rights};
 
-use super::*;
+use super::{md::KEY_SIZE, *};
 
-/// Unsupported: reads the settings of a memory domain.
-#[unsafe(no_mangle)]
-pub extern "C" fn uct_md_config_read(
-    component: uct_component_h,
-    env_prefix: *const c_char,
-    filename: *const c_char,
-    config_p: *mut *mut uct_md_config_t,
-) -> ucs_status_t {
-    unsupported("uct_md_config_read")
+/// A handle on a new region of `md`, with the rights in `flags`.
+///
+/// # Safety
+/// As for [`Memory::map`].
+pub unsafe fn map(md: &Md, from: Allocation, length: usize, flags: c_uint) -> Result<Box<Memory>> {
+    let allows = |right| flags & (right | UCT_MD_MEM_ACCESS_REMOTE_ATOMIC) != 0;
+    let rights = Rights {
+        read: allows(UCT_MD_MEM_ACCESS_REMOTE_GET),
+        write: allows(UCT_MD_MEM_ACCESS_REMOTE_PUT),
+    };
+    // SAFETY: as the caller vouches.
+    unsafe { Memory::map(&md.context, from, length, rights) }.map(Box::new)
 }
 
-/// Unsupported: opens a memory domain by name.
-#[unsafe(no_mangle)]
-pub extern "C" fn uct_md_open(
-    component: uct_component_h,
-    md_name: *const c_char,
-    config: *const uct_md_config_t,
-    md_p: *mut uct_md_h,
-) -> ucs_status_t {
-    unsupported("uct_md_open")
+/// # Safety
+/// `rkey` is invalid, or came from `uct_rkey_unpack` and lasts for `'a`.
+#[inline(always)]
+pub unsafe fn key_of<'a>(rkey: uct_rkey_t) -> Result<&'a RemoteKey> {
+    if rkey == 0 || rkey == !0 {
+        return Err(invalid("the remote key is invalid; every memory domain has NEED_RKEY"));
+    }
+    // SAFETY: as the caller vouches.
+    Ok(unsafe { &*ptr::with_exposed_provenance(rkey) })
 }
 
-/// Unsupported: closes a memory domain.
+/// Registers a range. Peers get only the `UCT_MD_MEM_ACCESS_REMOTE_*` rights in `flags`.
 #[unsafe(no_mangle)]
-pub extern "C" fn uct_md_close(md: uct_md_h) {
-    unsupported("uct_md_close");
-}
-
-/// Unsupported: tells what a memory domain can do.
-#[unsafe(no_mangle)]
-pub extern "C" fn uct_md_query(md: uct_md_h, md_attr: *mut uct_md_attr_t) -> ucs_status_t {
-    unsupported("uct_md_query")
-}
-
-/// Unsupported: lists the transports and devices of a memory domain.
-#[unsafe(no_mangle)]
-pub extern "C" fn uct_md_query_tl_resources(
-    md: uct_md_h,
-    resources_p: *mut *mut uct_tl_resource_desc_t,
-    num_resources_p: *mut c_uint,
-) -> ucs_status_t {
-    unsupported("uct_md_query_tl_resources")
-}
-
-/// Unsupported: frees that list.
-#[unsafe(no_mangle)]
-pub extern "C" fn uct_release_tl_resource_list(resources: *mut uct_tl_resource_desc_t) {
-    unsupported("uct_release_tl_resource_list");
-}
-
-/// Unsupported: tells whether a memory domain can use a socket address.
-#[unsafe(no_mangle)]
-pub extern "C" fn uct_md_is_sockaddr_accessible(
-    md: uct_md_h,
-    sockaddr: *const ucs_sock_addr_t,
-    mode: uct_sockaddr_accessibility_t,
-) -> c_int {
-    unsupported("uct_md_is_sockaddr_accessible");
-    0
-}
-
-/// Unsupported: registers a range.
-#[unsafe(no_mangle)]
-pub extern "C" fn uct_md_mem_reg(
+pub unsafe extern "C" fn uct_md_mem_reg(
     md: uct_md_h,
     address: *mut c_void,
     length: usize,
     flags: c_uint,
     memh_p: *mut uct_mem_h,
 ) -> ucs_status_t {
-    unsupported("uct_md_mem_reg")
+    // SAFETY: the caller passes a live handle, memory that outlives its handle, and a place.
+    guard("uct_md_mem_reg", || unsafe {
+        let (md, memh_p) = (object(md)?, present(memh_p, "memh_p")?);
+        let memory = if !md.registers() {
+            Err(unsupported(format_args!("{} shares only memory that it allocates", md.name)))
+        } else if address.is_null() || length == 0 {
+            Err(invalid("the range is empty or at NULL"))
+        } else {
+            map(md, Allocation::Existing(address.expose_provenance()), length, flags)
+        };
+        match memory {
+            Err(error) if flags & UCT_MD_MEM_FLAG_HIDE_ERRORS != 0 => return Ok(error.status()),
+            memory => *memh_p = give::<ucp_mem>(memory?).cast(),
+        }
+        Ok(UCS_OK)
+    })
 }
 
-/// Unsupported: ends a registration.
+/// Ends a registration.
 #[unsafe(no_mangle)]
-pub extern "C" fn uct_md_mem_dereg(md: uct_md_h, memh: uct_mem_h) -> ucs_status_t {
-    unsupported("uct_md_mem_dereg")
+pub unsafe extern "C" fn uct_md_mem_dereg(md: uct_md_h, memh: uct_mem_h) -> ucs_status_t {
+    // SAFETY: the caller gives the handle up.
+    guard("uct_md_mem_dereg", || unsafe {
+        pointer(md)?;
+        take(memh.cast::<ucp_mem>()).map(|_| UCS_OK)
+    })
 }
 
-/// Unsupported: says how a registered range will be used.
+/// Says how a part of a registered range will be used.
 #[unsafe(no_mangle)]
-pub extern "C" fn uct_md_mem_advise(
+pub unsafe extern "C" fn uct_md_mem_advise(
     md: uct_md_h,
     memh: uct_mem_h,
     addr: *mut c_void,
     length: usize,
     advice: uct_mem_advice_t,
 ) -> ucs_status_t {
-    unsupported("uct_md_mem_advise")
+    // SAFETY: the caller passes live handles. The advice changes no contents.
+    guard("uct_md_mem_advise", || unsafe {
+        pointer(md)?;
+        let memory = object(memh.cast::<ucp_mem>())?;
+        let offset = addr.addr().wrapping_sub(memory.address());
+        if offset > memory.length() || length > memory.length() - offset {
+            return Err(invalid("the range does not lie in the memory handle"));
+        }
+        at_most(advice as usize, UCT_MADV_WILLNEED as usize, "the advice")?;
+        if advice == UCT_MADV_WILLNEED {
+            let skew = addr.addr() % ucs::os::page_size();
+            libc::madvise(addr.wrapping_byte_sub(skew), length + skew, libc::MADV_WILLNEED);
+        }
+        Ok(UCS_OK)
+    })
 }
 
-/// Unsupported: describes the allocation that holds a range.
+/// Writes the key of a registration, for a peer. It has `rkey_packed_size` bytes.
 #[unsafe(no_mangle)]
-pub extern "C" fn uct_md_mem_query(
-    md: uct_md_h,
-    address: *const c_void,
-    length: usize,
-    mem_attr: *mut uct_md_mem_attr_t,
-) -> ucs_status_t {
-    unsupported("uct_md_mem_query")
-}
-
-/// Unsupported: tells what kind of memory a range is.
-#[unsafe(no_mangle)]
-pub extern "C" fn uct_md_detect_memory_type(
-    md: uct_md_h,
-    addr: *const c_void,
-    length: usize,
-    mem_type_p: *mut ucs_memory_type_t,
-) -> ucs_status_t {
-    unsupported("uct_md_detect_memory_type")
-}
-
-/// Unsupported: allocates by the first of `methods` that works.
-#[unsafe(no_mangle)]
-pub extern "C" fn uct_mem_alloc(
-    length: usize,
-    methods: *const uct_alloc_method_t,
-    num_methods: c_uint,
-    params: *const uct_mem_alloc_params_t,
-    mem: *mut uct_allocated_memory_t,
-) -> ucs_status_t {
-    unsupported("uct_mem_alloc")
-}
-
-/// Unsupported: frees what `uct_mem_alloc` gave.
-#[unsafe(no_mangle)]
-pub extern "C" fn uct_mem_free(mem: *const uct_allocated_memory_t) -> ucs_status_t {
-    unsupported("uct_mem_free")
-}
-
-/// Unsupported: writes the key of a registration, for a peer.
-#[unsafe(no_mangle)]
-pub extern "C" fn uct_md_mkey_pack(
+pub unsafe extern "C" fn uct_md_mkey_pack(
     md: uct_md_h,
     memh: uct_mem_h,
     rkey_buffer: *mut c_void,
 ) -> ucs_status_t {
-    unsupported("uct_md_mkey_pack")
+    // SAFETY: the caller passes live handles and room for a key.
+    guard("uct_md_mkey_pack", || unsafe {
+        pointer(md)?;
+        store_padded(object(memh.cast::<ucp_mem>())?.pack()?, KEY_SIZE, rkey_buffer)
+    })
 }
 
-/// Unsupported: reads a peer's key.
+/// Reads a peer's key. Its owner need not call progress.
 #[unsafe(no_mangle)]
-pub extern "C" fn uct_rkey_unpack(
+pub unsafe extern "C" fn uct_rkey_unpack(
     component: uct_component_h,
     rkey_buffer: *const c_void,
     rkey_ob: *mut uct_rkey_bundle_t,
 ) -> ucs_status_t {
-    unsupported("uct_rkey_unpack")
+    // SAFETY: the caller passes a component, a packed key and a place for the result.
+    guard("uct_rkey_unpack", || unsafe {
+        let (component, bundle) = (object(component)?, present(rkey_ob, "rkey_ob")?);
+        let key = component.unpack(prefix_of(rkey_buffer, "rkey_buffer")?)?;
+        let handle = give::<ucp_rkey>(Box::new(key)).cast::<c_void>();
+        *bundle =
+            uct_rkey_bundle { rkey: handle.expose_provenance(), handle, r#type: ptr::null_mut() };
+        Ok(UCS_OK)
+    })
 }
 
-/// Unsupported: gives a local pointer to a peer's memory.
+/// Gives a local pointer to a peer's memory.
 #[unsafe(no_mangle)]
-pub extern "C" fn uct_rkey_ptr(
+pub unsafe extern "C" fn uct_rkey_ptr(
     component: uct_component_h,
     rkey_ob: *mut uct_rkey_bundle_t,
     remote_addr: u64,
     addr_p: *mut *mut c_void,
 ) -> ucs_status_t {
-    unsupported("uct_rkey_ptr")
+    // SAFETY: the caller passes a component, an unpacked key and a place for the result.
+    guard("uct_rkey_ptr", || unsafe {
+        if !matches!(object(component)?.reach, Reach::Own | Reach::Mapped) {
+            return Ok(UCS_ERR_UNSUPPORTED);
+        }
+        let key = key_of((*present(rkey_ob, "rkey_ob")?).rkey)?;
+        let place = key.locate(remote_addr, 0, Rights { read: false, write: false })?;
+        *present(addr_p, "addr_p")? =
+            place.ok_or_else(|| invalid("the key is another component's"))?.cast();
+        Ok(UCS_OK)
+    })
 }
 
-/// Unsupported: frees an unpacked key.
+/// Frees an unpacked key. Operations that were started with it go on.
 #[unsafe(no_mangle)]
-pub extern "C" fn uct_rkey_release(
+pub unsafe extern "C" fn uct_rkey_release(
     component: uct_component_h,
     rkey_ob: *const uct_rkey_bundle_t,
 ) -> ucs_status_t {
-    unsupported("uct_rkey_release")
+    // SAFETY: the caller gives the key up.
+    guard("uct_rkey_release", || unsafe {
+        pointer(component)?;
+        take((*present(rkey_ob, "rkey_ob")?).handle.cast::<ucp_rkey>()).map(|_| UCS_OK)
+    })
 }

@@ -4,11 +4,7 @@
 #ifndef RUCX_UCT_API_UCT_H
 #define RUCX_UCT_API_UCT_H
 
-/*
- * UCT: direct use of one transport.
- *
- * Programs that use it compile, link and load, but `uct_query_components` finds no component.
- */
+/* UCT: direct use of one transport. */
 
 #include <ucs/async/async_fwd.h>
 #include <ucs/type/thread_mode.h>
@@ -21,256 +17,285 @@
 
 BEGIN_C_DECLS
 
-/** Unsupported: reads the settings of a connection manager. */
-ucs_status_t uct_cm_config_read(uct_component_h component,
-                                const char *env_prefix,
-                                const char *filename,
-                                uct_cm_config_t **config_p);
-
-/** Unsupported: opens a component's connection manager. */
-ucs_status_t uct_cm_open(uct_component_h component,
-                         uct_worker_h worker,
-                         const uct_cm_config_t *config,
-                         uct_cm_h *cm_p);
-
-/** Unsupported: closes a connection manager. */
-void uct_cm_close(uct_cm_h cm);
-
-/** Unsupported: tells what it can do. */
-ucs_status_t uct_cm_query(uct_cm_h cm, uct_cm_attr_t *cm_attr);
-
-/** Unsupported: tells the server that the client is ready. */
-ucs_status_t uct_cm_client_ep_conn_notify(uct_ep_h ep);
-
-/** Unsupported: listens on a socket address. */
-ucs_status_t uct_listener_create(uct_cm_h cm,
-                                 const struct sockaddr *saddr,
-                                 socklen_t socklen,
-                                 const uct_listener_params_t *params,
-                                 uct_listener_h *listener_p);
-
-/** Unsupported: stops listening. */
-void uct_listener_destroy(uct_listener_h listener);
-
-/** Unsupported: refuses a client. */
-ucs_status_t uct_listener_reject(uct_listener_h listener, uct_conn_request_h conn_request);
-
-/** Unsupported: tells the bound address. */
-ucs_status_t uct_listener_query(uct_listener_h listener, uct_listener_attr_t *listener_attr);
-
-/**
- * Unsupported: succeeds with an empty list. Open MPI prints an error if this call fails.
- *
- * # Safety
- * Both pointers must be valid for writing.
- */
-ucs_status_t uct_query_components(uct_component_h **components_p, unsigned int *num_components_p);
-
-/** Unsupported: does nothing, since the list is always empty. */
-void uct_release_component_list(uct_component_h *components);
-
-/** Unsupported: describes a component and lists its memory domains. */
-ucs_status_t uct_component_query(uct_component_h component, uct_component_attr_t *component_attr);
-
-/** Unsupported: writes the value of a setting as text. */
-ucs_status_t uct_config_get(void *config, const char *name, char *value, size_t max);
-
-/** Unsupported: changes a setting. */
-ucs_status_t uct_config_modify(void *config, const char *name, const char *value);
-
-/** Unsupported: frees settings of any kind. */
-void uct_config_release(void *config);
-
-/** Unsupported: creates a progress engine. */
-ucs_status_t uct_worker_create(ucs_async_context_t *context,
-                               ucs_thread_mode_t thread_mode,
-                               uct_worker_h *worker_p);
-
-/** Unsupported: destroys a worker. */
-void uct_worker_destroy(uct_worker_h worker);
-
-/** Unsupported: adds a progress callback, from any thread. */
-void uct_worker_progress_register_safe(uct_worker_h worker,
-                                       ucs_callback_t func,
-                                       void *arg,
-                                       unsigned int flags,
-                                       uct_worker_cb_id_t *id_p);
-
-/** Unsupported: removes a progress callback, from any thread. */
-void uct_worker_progress_unregister_safe(uct_worker_h worker, uct_worker_cb_id_t *id_p);
-
-/** Unsupported: creates an endpoint, connected if `params` names a peer. */
-ucs_status_t uct_ep_create(const uct_ep_params_t *params, uct_ep_h *ep_p);
-
-/** Unsupported: destroys an endpoint. */
-void uct_ep_destroy(uct_ep_h ep);
-
-/** Unsupported: writes its address. */
-ucs_status_t uct_ep_get_address(uct_ep_h ep, uct_ep_addr_t *addr);
-
-/** Unsupported: pairs it with a remote endpoint. */
-ucs_status_t uct_ep_connect_to_ep(uct_ep_h ep,
-                                  const uct_device_addr_t *dev_addr,
-                                  const uct_ep_addr_t *ep_addr);
-
-/** Unsupported: sends a client's connection request. */
-ucs_status_t uct_ep_connect(uct_ep_h ep, const uct_ep_connect_params_t *params);
-
-/** Unsupported: ends a connection that a connection manager made. */
-ucs_status_t uct_ep_disconnect(uct_ep_h ep, unsigned int flags);
-
-/** Unsupported: probes whether the peer is alive. */
-ucs_status_t uct_ep_check(uct_ep_h ep, unsigned int flags, uct_completion_t *comp);
-
-/** Unsupported: reads the settings of a transport. */
-ucs_status_t uct_md_iface_config_read(uct_md_h md,
-                                      const char *tl_name,
-                                      const char *env_prefix,
-                                      const char *filename,
-                                      uct_iface_config_t **config_p);
-
-/** Unsupported: opens a transport on a device. */
-ucs_status_t uct_iface_open(uct_md_h md,
-                            uct_worker_h worker,
-                            const uct_iface_params_t *params,
-                            const uct_iface_config_t *config,
-                            uct_iface_h *iface_p);
-
-/** Unsupported: closes an interface. */
-void uct_iface_close(uct_iface_h iface);
-
-/** Unsupported: tells what an interface can do. */
-ucs_status_t uct_iface_query(uct_iface_h iface, uct_iface_attr_t *iface_attr);
-
-/** Unsupported: writes the address of its device. */
-ucs_status_t uct_iface_get_device_address(uct_iface_h iface, uct_device_addr_t *addr);
-
-/** Unsupported: writes its own address. */
-ucs_status_t uct_iface_get_address(uct_iface_h iface, uct_iface_addr_t *addr);
-
-/** Unsupported: tells whether it can connect to another interface. */
-int uct_iface_is_reachable(uct_iface_h iface,
-                           const uct_device_addr_t *dev_addr,
-                           const uct_iface_addr_t *iface_addr);
-
-/** Unsupported: gives the descriptor that reports its events. */
-ucs_status_t uct_iface_event_fd_get(uct_iface_h iface, int *fd_p);
-
-/** Unsupported: asks to hear of the next event. */
-ucs_status_t uct_iface_event_arm(uct_iface_h iface, unsigned int events);
-
-/** Unsupported: allocates memory for zero-copy operations. */
-ucs_status_t uct_iface_mem_alloc(uct_iface_h iface,
-                                 size_t length,
-                                 unsigned int flags,
-                                 const char *name,
-                                 uct_allocated_memory_t *mem);
-
-/** Unsupported: frees what `uct_iface_mem_alloc` gave. */
-void uct_iface_mem_free(const uct_allocated_memory_t *mem);
-
-/** Unsupported: sets the handler of a message id. */
-ucs_status_t uct_iface_set_am_handler(uct_iface_h iface,
-                                      uint8_t id,
-                                      uct_am_callback_t cb,
-                                      void *arg,
-                                      uint32_t flags);
-
-/** Unsupported: sets how messages are described in the log. */
-ucs_status_t uct_iface_set_am_tracer(uct_iface_h iface, uct_am_tracer_t tracer, void *arg);
-
-/** Unsupported: accepts a client. */
-ucs_status_t uct_iface_accept(uct_iface_h iface, uct_conn_request_h conn_request);
-
-/** Unsupported: refuses a client. */
-ucs_status_t uct_iface_reject(uct_iface_h iface, uct_conn_request_h conn_request);
-
-/** Unsupported: reads the settings of a memory domain. */
-ucs_status_t uct_md_config_read(uct_component_h component,
-                                const char *env_prefix,
-                                const char *filename,
-                                uct_md_config_t **config_p);
-
-/** Unsupported: opens a memory domain by name. */
-ucs_status_t uct_md_open(uct_component_h component,
-                         const char *md_name,
-                         const uct_md_config_t *config,
-                         uct_md_h *md_p);
-
-/** Unsupported: closes a memory domain. */
-void uct_md_close(uct_md_h md);
-
-/** Unsupported: tells what a memory domain can do. */
-ucs_status_t uct_md_query(uct_md_h md, uct_md_attr_t *md_attr);
-
-/** Unsupported: lists the transports and devices of a memory domain. */
-ucs_status_t uct_md_query_tl_resources(uct_md_h md,
-                                       uct_tl_resource_desc_t **resources_p,
-                                       unsigned int *num_resources_p);
-
-/** Unsupported: frees that list. */
-void uct_release_tl_resource_list(uct_tl_resource_desc_t *resources);
-
-/** Unsupported: tells whether a memory domain can use a socket address. */
-int uct_md_is_sockaddr_accessible(uct_md_h md,
-                                  const ucs_sock_addr_t *sockaddr,
-                                  uct_sockaddr_accessibility_t mode);
-
-/** Unsupported: registers a range. */
-ucs_status_t uct_md_mem_reg(uct_md_h md,
-                            void *address,
-                            size_t length,
-                            unsigned int flags,
-                            uct_mem_h *memh_p);
-
-/** Unsupported: ends a registration. */
-ucs_status_t uct_md_mem_dereg(uct_md_h md, uct_mem_h memh);
-
-/** Unsupported: says how a registered range will be used. */
-ucs_status_t uct_md_mem_advise(uct_md_h md,
-                               uct_mem_h memh,
-                               void *addr,
-                               size_t length,
-                               uct_mem_advice_t advice);
-
-/** Unsupported: describes the allocation that holds a range. */
-ucs_status_t uct_md_mem_query(uct_md_h md,
-                              const void *address,
-                              size_t length,
-                              uct_md_mem_attr_t *mem_attr);
-
-/** Unsupported: tells what kind of memory a range is. */
-ucs_status_t uct_md_detect_memory_type(uct_md_h md,
-                                       const void *addr,
-                                       size_t length,
-                                       ucs_memory_type_t *mem_type_p);
-
-/** Unsupported: allocates by the first of `methods` that works. */
+/** Allocates host memory by the first of `methods` that works. */
 ucs_status_t uct_mem_alloc(size_t length,
                            const uct_alloc_method_t *methods,
                            unsigned int num_methods,
                            const uct_mem_alloc_params_t *params,
                            uct_allocated_memory_t *mem);
 
-/** Unsupported: frees what `uct_mem_alloc` gave. */
+/** Frees what `uct_mem_alloc` gave. */
 ucs_status_t uct_mem_free(const uct_allocated_memory_t *mem);
 
-/** Unsupported: writes the key of a registration, for a peer. */
+/** Allocates whole pages from the interface's memory domain, with the rights in `flags`. */
+ucs_status_t uct_iface_mem_alloc(uct_iface_h iface,
+                                 size_t length,
+                                 unsigned int flags,
+                                 const char *name,
+                                 uct_allocated_memory_t *mem);
+
+/** Frees what `uct_iface_mem_alloc` gave. */
+void uct_iface_mem_free(const uct_allocated_memory_t *mem);
+
+/**
+ * Sets the handler of a message id, or with NULL removes it. It runs within progress calls,
+ * whatever `flags` allows.
+ */
+ucs_status_t uct_iface_set_am_handler(uct_iface_h iface,
+                                      uint8_t id,
+                                      uct_am_callback_t cb,
+                                      void *arg,
+                                      uint32_t flags);
+
+/**
+ * Sets how messages are described in the log, from `UCX_LOG_LEVEL=data` on. For a zero-copy send
+ * the tracer is shown the header.
+ */
+ucs_status_t uct_iface_set_am_tracer(uct_iface_h iface, uct_am_tracer_t tracer, void *arg);
+
+/** Reads the settings of a connection manager, as `ucp_config_read` does. */
+ucs_status_t uct_cm_config_read(uct_component_h component,
+                                const char *env_prefix,
+                                const char *filename,
+                                uct_cm_config_t **config_p);
+
+/**
+ * Opens the connection manager of a component with `UCT_COMPONENT_FLAG_CM`. Its callbacks run
+ * within the worker's progress calls.
+ */
+ucs_status_t uct_cm_open(uct_component_h component,
+                         uct_worker_h worker,
+                         const uct_cm_config_t *config,
+                         uct_cm_h *cm_p);
+
+/** Closes a connection manager, after its listeners and endpoints. */
+void uct_cm_close(uct_cm_h cm);
+
+/** Tells what it can do. */
+ucs_status_t uct_cm_query(uct_cm_h cm, uct_cm_attr_t *cm_attr);
+
+/** Lists the components, whatever `UCX_TLS` says. One whose hardware is absent has no memory domain. */
+ucs_status_t uct_query_components(uct_component_h **components_p, unsigned int *num_components_p);
+
+/** Frees that list. The components stay valid. */
+void uct_release_component_list(uct_component_h *components);
+
+/** Describes a component and lists its memory domains. */
+ucs_status_t uct_component_query(uct_component_h component, uct_component_attr_t *component_attr);
+
+/**
+ * Writes the value of a setting as text, cut to `max` bytes with its terminator. Returns
+ * `UCS_ERR_NO_ELEM` if there is no such setting.
+ */
+ucs_status_t uct_config_get(void *config, const char *name, char *value, size_t max);
+
+/**
+ * Changes a setting, named without `UCX_`, and with or without its transport's prefix. Returns
+ * `UCS_ERR_NO_ELEM` if there is no such setting.
+ */
+ucs_status_t uct_config_modify(void *config, const char *name, const char *value);
+
+/** Frees settings of any kind. What was opened with them keeps its own copy. */
+void uct_config_release(void *config);
+
+/** Sends the request of a client that has a `cm_resolve_cb`. */
+ucs_status_t uct_ep_connect(uct_ep_h ep, const uct_ep_connect_params_t *params);
+
+/** Tells the server that the client is ready. */
+ucs_status_t uct_cm_client_ep_conn_notify(uct_ep_h ep);
+
+/**
+ * Ends a connection that a connection manager made. Each side's `disconnect_cb` runs when the
+ * other has called this, or has gone. Returns `UCS_ERR_BUSY` before the connection stands. A
+ * second call returns `UCS_INPROGRESS` until that callback, and then `UCS_ERR_NOT_CONNECTED`.
+ */
+ucs_status_t uct_ep_disconnect(uct_ep_h ep, unsigned int flags);
+
+/**
+ * Creates an endpoint on an interface or a connection manager. On an interface it is connected
+ * if `params` has `iface_addr`, and else waits for `uct_ep_connect_to_ep`.
+ */
+ucs_status_t uct_ep_create(const uct_ep_params_t *params, uct_ep_h *ep_p);
+
+/**
+ * Destroys an endpoint. If any of its operations still uses the caller's memory, all that are
+ * under way complete with `UCS_ERR_CANCELED`. Otherwise what it has sent still arrives.
+ */
+void uct_ep_destroy(uct_ep_h ep);
+
+/** Writes its address. */
+ucs_status_t uct_ep_get_address(uct_ep_h ep, uct_ep_addr_t *addr);
+
+/** Connects it to a remote endpoint. It can send whether or not that one has connected too. */
+ucs_status_t uct_ep_connect_to_ep(uct_ep_h ep,
+                                  const uct_device_addr_t *dev_addr,
+                                  const uct_ep_addr_t *ep_addr);
+
+/**
+ * Connects if need be, and returns the endpoint's error if it has failed. An interface with an
+ * error handler watches all its peers anyway, so `comp` is never used.
+ */
+ucs_status_t uct_ep_check(uct_ep_h ep, unsigned int flags, uct_completion_t *comp);
+
+/** Reads the settings of a transport, as `ucp_config_read` does. */
+ucs_status_t uct_md_iface_config_read(uct_md_h md,
+                                      const char *tl_name,
+                                      const char *env_prefix,
+                                      const char *filename,
+                                      uct_iface_config_t **config_p);
+
+/** Opens a transport on a device. The worker drives it after `uct_iface_progress_enable`. */
+ucs_status_t uct_iface_open(uct_md_h md,
+                            uct_worker_h worker,
+                            const uct_iface_params_t *params,
+                            const uct_iface_config_t *config,
+                            uct_iface_h *iface_p);
+
+/** Closes an interface, after its endpoints. Operations that are under way do not call back. */
+void uct_iface_close(uct_iface_h iface);
+
+/** Tells what an interface can do. */
+ucs_status_t uct_iface_query(uct_iface_h iface, uct_iface_attr_t *iface_attr);
+
+/** Writes the address of its device, which names the machine. */
+ucs_status_t uct_iface_get_device_address(uct_iface_h iface, uct_device_addr_t *addr);
+
+/** Writes its own address. Peers can connect from the first call on. */
+ucs_status_t uct_iface_get_address(uct_iface_h iface, uct_iface_addr_t *addr);
+
+/** Returns 0 if the addresses rule a connection out. Without `iface_addr` it judges by the device. */
+int uct_iface_is_reachable(uct_iface_h iface,
+                           const uct_device_addr_t *dev_addr,
+                           const uct_iface_addr_t *iface_addr);
+
+/** Gives the descriptor that turns readable after `uct_iface_event_arm`. */
+ucs_status_t uct_iface_event_fd_get(uct_iface_h iface, int *fd_p);
+
+/** Asks to hear of the next event, of any kind. Returns `UCS_ERR_BUSY` if progress has work now. */
+ucs_status_t uct_iface_event_arm(uct_iface_h iface, unsigned int events);
+
+/** Unsupported: accepts a client of an interface that is a server. As in UCX, none is. */
+ucs_status_t uct_iface_accept(uct_iface_h iface, uct_conn_request_h conn_request);
+
+/** Unsupported: refuses such a client. */
+ucs_status_t uct_iface_reject(uct_iface_h iface, uct_conn_request_h conn_request);
+
+/** Listens on a socket address. */
+ucs_status_t uct_listener_create(uct_cm_h cm,
+                                 const struct sockaddr *saddr,
+                                 socklen_t socklen,
+                                 const uct_listener_params_t *params,
+                                 uct_listener_h *listener_p);
+
+/** Stops listening, and rejects the clients that have had no answer. */
+void uct_listener_destroy(uct_listener_h listener);
+
+/** Refuses a client. */
+ucs_status_t uct_listener_reject(uct_listener_h listener, uct_conn_request_h conn_request);
+
+/** Tells the bound address. */
+ucs_status_t uct_listener_query(uct_listener_h listener, uct_listener_attr_t *listener_attr);
+
+/** Reads the settings of a memory domain, as `ucp_config_read` does. */
+ucs_status_t uct_md_config_read(uct_component_h component,
+                                const char *env_prefix,
+                                const char *filename,
+                                uct_md_config_t **config_p);
+
+/** Opens a memory domain by name. */
+ucs_status_t uct_md_open(uct_component_h component,
+                         const char *md_name,
+                         const uct_md_config_t *config,
+                         uct_md_h *md_p);
+
+/** Closes a memory domain, after its interfaces. */
+void uct_md_close(uct_md_h md);
+
+/** Tells what a memory domain can do. */
+ucs_status_t uct_md_query(uct_md_h md, uct_md_attr_t *md_attr);
+
+/** Lists the transports and devices of a memory domain. */
+ucs_status_t uct_md_query_tl_resources(uct_md_h md,
+                                       uct_tl_resource_desc_t **resources_p,
+                                       unsigned int *num_resources_p);
+
+/** Frees that list. */
+void uct_release_tl_resource_list(uct_tl_resource_desc_t *resources);
+
+/** Returns 0, as in UCX: socket addresses are for connection managers, not memory domains. */
+int uct_md_is_sockaddr_accessible(uct_md_h md,
+                                  const ucs_sock_addr_t *sockaddr,
+                                  uct_sockaddr_accessibility_t mode);
+
+/**
+ * Unsupported: describes the allocation that holds a range. As in UCX, only a memory domain of
+ * device memory could.
+ */
+ucs_status_t uct_md_mem_query(uct_md_h md,
+                              const void *address,
+                              size_t length,
+                              uct_md_mem_attr_t *mem_attr);
+
+/** Unsupported: tells what kind of memory a range is. No memory domain has `detect_mem_types`. */
+ucs_status_t uct_md_detect_memory_type(uct_md_h md,
+                                       const void *addr,
+                                       size_t length,
+                                       ucs_memory_type_t *mem_type_p);
+
+/** Registers a range. Peers get only the `UCT_MD_MEM_ACCESS_REMOTE_*` rights in `flags`. */
+ucs_status_t uct_md_mem_reg(uct_md_h md,
+                            void *address,
+                            size_t length,
+                            unsigned int flags,
+                            uct_mem_h *memh_p);
+
+/** Ends a registration. */
+ucs_status_t uct_md_mem_dereg(uct_md_h md, uct_mem_h memh);
+
+/** Says how a part of a registered range will be used. */
+ucs_status_t uct_md_mem_advise(uct_md_h md,
+                               uct_mem_h memh,
+                               void *addr,
+                               size_t length,
+                               uct_mem_advice_t advice);
+
+/** Writes the key of a registration, for a peer. It has `rkey_packed_size` bytes. */
 ucs_status_t uct_md_mkey_pack(uct_md_h md, uct_mem_h memh, void *rkey_buffer);
 
-/** Unsupported: reads a peer's key. */
+/** Reads a peer's key. Its owner need not call progress. */
 ucs_status_t uct_rkey_unpack(uct_component_h component,
                              const void *rkey_buffer,
                              uct_rkey_bundle_t *rkey_ob);
 
-/** Unsupported: gives a local pointer to a peer's memory. */
+/** Gives a local pointer to a peer's memory. */
 ucs_status_t uct_rkey_ptr(uct_component_h component,
                           uct_rkey_bundle_t *rkey_ob,
                           uint64_t remote_addr,
                           void **addr_p);
 
-/** Unsupported: frees an unpacked key. */
+/** Frees an unpacked key. Operations that were started with it go on. */
 ucs_status_t uct_rkey_release(uct_component_h component, const uct_rkey_bundle_t *rkey_ob);
+
+/** Creates a progress engine. `context` is not used: every callback runs within a progress call. */
+ucs_status_t uct_worker_create(ucs_async_context_t *context,
+                               ucs_thread_mode_t thread_mode,
+                               uct_worker_h *worker_p);
+
+/** Destroys a worker, after its interfaces and connection managers. */
+void uct_worker_destroy(uct_worker_h worker);
+
+/** Adds a progress callback, from any thread, if `*id_p` is `UCS_CALLBACKQ_ID_NULL`. */
+void uct_worker_progress_register_safe(uct_worker_h worker,
+                                       ucs_callback_t func,
+                                       void *arg,
+                                       unsigned int flags,
+                                       uct_worker_cb_id_t *id_p);
+
+/**
+ * Removes a progress callback, from any thread, and sets `*id_p` to `UCS_CALLBACKQ_ID_NULL`. A
+ * call that another thread has begun may still be running.
+ */
+void uct_worker_progress_unregister_safe(uct_worker_h worker, uct_worker_cb_id_t *id_p);
 
 /** Runs the worker's callbacks once, and returns non-zero if any found work. */
 UCT_INLINE_API unsigned uct_worker_progress(uct_worker_h worker)

@@ -43,6 +43,11 @@ pub struct Context {
 
 impl Context {
     pub fn new(params: ContextParams) -> Result<Arc<Self>> {
+        Self::on(registry::select(&params.settings)?, params)
+    }
+
+    /// A context on `resources`, whichever the settings select.
+    pub fn on(resources: Vec<Resource>, params: ContextParams) -> Result<Arc<Self>> {
         let ContextParams { settings, features, user_area, name, shared_by_threads, api_minor } =
             params;
         if user_area.size > UserArea::MAX_SIZE {
@@ -52,7 +57,7 @@ impl Context {
                 UserArea::MAX_SIZE
             )));
         }
-        let (resources, settings) = (registry::select(&settings)?, Arc::new(settings));
+        let settings = Arc::new(settings);
         let shares_memory = resources.iter().any(|resource| resource.tl == registry::POSIX.name);
         Ok(Arc::new_cyclic(|context| Self {
             name: name.unwrap_or_else(|| format!("{:p}", context.as_ptr())),

@@ -13,6 +13,7 @@ mod am;
 mod buffer;
 mod context;
 mod core;
+mod direct;
 mod endpoint;
 #[cfg(fuzzing)]
 pub mod fuzz;
@@ -37,5 +38,5 @@ pub use endpoint::{Destination, Endpoint, EndpointParams, ErrorHandler};
 pub use listener::{ConnRequest, Listener, ListenerHandler};
 pub use request::{Call, Callback, HEADER_SIZE, Handle, Immediate, Info, Outcome, UserArea};
 pub use rma::{Allocation, Atomic, AtomicOp, Memory, RemoteKey, Rights};
-pub use tag::Probed;
+pub use tag::{Posted, Probed};
 pub use worker::{EventSet, Worker, WorkerParams};

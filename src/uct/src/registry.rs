@@ -19,7 +19,7 @@ pub struct Tl {
     aliases: &'static [&'static str],
     /// The setting that selects its devices.
     devices: (&'static str, fn(&Settings) -> &AllowList),
-    query_devices: fn() -> Result<Vec<Device>>,
+    pub query_devices: fn() -> Result<Vec<Device>>,
     pub(crate) open: fn(&mut Ifaces, &[Device]) -> Result<()>,
 }
 

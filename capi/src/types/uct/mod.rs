@@ -9,10 +9,11 @@ mod iface;
 mod memory;
 mod operation;
 mod ops;
+mod v2;
 
 pub use self::{
     capabilities::*, cm::*, component::*, endpoint::*, handles::*, iface::*, memory::*,
-    operation::*, ops::*,
+    operation::*, ops::*, v2::*,
 };
 
 use super::*;

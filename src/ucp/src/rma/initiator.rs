@@ -65,7 +65,7 @@ unsafe fn put_pieces(buffer: Buffer, mut target: *mut u8) -> Status {
 }
 
 #[cold]
-fn refusal(key: &RemoteKey, status: Status, address: u64, length: usize) -> Error {
+pub(crate) fn refusal(key: &RemoteKey, status: Status, address: u64, length: usize) -> Error {
     let extent = key.description.extent;
     let cause = match status {
         Status::OUT_OF_RANGE => {

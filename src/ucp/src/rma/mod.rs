@@ -15,6 +15,7 @@ mod target;
 
 pub(crate) use self::{
     atomic::Fetched,
+    initiator::refusal,
     key::Description,
     memory::Regions,
     order::Accesses,

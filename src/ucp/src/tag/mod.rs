@@ -11,9 +11,8 @@ mod send;
 mod tests;
 mod unexpected;
 
-pub use self::recv::Probed;
+pub use self::{posted::Posted, recv::Probed};
 use self::{
-    posted::Posted,
     recv::{Held, Receive},
     unexpected::Unexpected,
 };

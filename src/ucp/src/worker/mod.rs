@@ -72,14 +72,24 @@ pub struct Worker {
 
 impl Worker {
     pub fn create(context: &Arc<Context>, params: WorkerParams) -> Result<Box<Self>> {
+        Self::create_on(context, &context.resources, context.settings.clone(), params)
+    }
+
+    /// A worker on some of its context's resources, whose transports have their own settings.
+    pub fn create_on(
+        context: &Arc<Context>,
+        resources: &[registry::Resource],
+        settings: Arc<ucs::config::Settings>,
+        params: WorkerParams,
+    ) -> Result<Box<Self>> {
         let alignment = params.am_alignment.filter(|alignment| *alignment != 0).unwrap_or(1);
         if !alignment.is_power_of_two() || alignment > 1 << 21 {
             return Err(Status::INVALID_PARAM.because(format_args!(
                 "am_alignment {alignment} is not a power of two up to 2 MiB"
             )));
         }
-        let transport = uct::Worker::new(context.settings.clone(), context.features.wakeup)?;
-        let ifaces = Self::add_resource_ifaces(context, &transport)?;
+        let transport = uct::Worker::new(settings, context.features.wakeup)?;
+        let ifaces = Self::add_resource_ifaces(resources, &transport)?;
         let user_data = std::ptr::with_exposed_provenance_mut::<c_void>(params.user_data);
         let wakeup = transport
             .waker
@@ -128,9 +138,12 @@ impl Worker {
         Ok(worker)
     }
 
-    fn add_resource_ifaces(context: &Context, transport: &Arc<uct::Worker>) -> Result<Ifaces> {
+    fn add_resource_ifaces(
+        resources: &[registry::Resource],
+        transport: &Arc<uct::Worker>,
+    ) -> Result<Ifaces> {
         let mut ifaces = Ifaces::new(transport)?;
-        context.resources.iter().try_for_each(|resource| ifaces.iface_open(resource))?;
+        resources.iter().try_for_each(|resource| ifaces.iface_open(resource))?;
         Ok(ifaces)
     }
 

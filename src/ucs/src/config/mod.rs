@@ -134,6 +134,13 @@ impl Config {
         Ok(())
     }
 
+    /// The text of a setting that is named as for [`Self::modify`]. `None` if there is no such one.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        let name = names::from_program(name).ok()?;
+        let default = || settings::find(&name).map(|setting| setting.default);
+        Some(self.value(&name).or_else(default).unwrap_or_default())
+    }
+
     pub fn settings(&self) -> &Settings {
         &self.settings
     }

@@ -8,11 +8,48 @@ use std::{cell::Cell, io, os::fd::OwnedFd, ptr};
 use rustix::process::{PTracer, Pid, PidfdFlags, pidfd_open, set_ptracer};
 use ucs::Result;
 
+use super::SmEp;
 use crate::{Ifaces, registry::Device};
 
 pub(crate) fn open(ifaces: &mut Ifaces, _: &[Device]) -> Result<()> {
     ifaces.sm.cma = true;
     Ok(())
+}
+
+/// Yama otherwise admits only ancestors. Without Yama the call fails, and is not needed.
+pub fn admit_peers() {
+    _ = set_ptracer(PTracer::Any);
+}
+
+impl SmEp {
+    /// Copies `length` bytes between `local` and the peer's `remote`. `None` if that is denied.
+    ///
+    /// # Safety
+    /// The local bytes are readable if it `writes`, and else writable.
+    pub unsafe fn copy(
+        &self,
+        local: *mut u8,
+        remote: usize,
+        length: usize,
+        writes: bool,
+    ) -> Option<io::Result<()>> {
+        /// One system call moves less than 2 GiB.
+        const MOST: usize = 1 << 30;
+        let channel = self.shortcut().0;
+        // Its pid may be another process's by now.
+        if channel.is_gone() {
+            return Some(Err(io::Error::from_raw_os_error(libc::ECONNRESET)));
+        }
+        let peer = &channel.remote;
+        let is_allowed = || if writes { peer.is_writable() } else { peer.is_readable() };
+        let copy = |offset| {
+            let mut batch = Batch::new();
+            batch.add(local.wrapping_add(offset), remote + offset, MOST.min(length - offset));
+            // SAFETY: as the caller vouches.
+            unsafe { if writes { peer.write(&batch) } else { peer.read(&batch) } }
+        };
+        is_allowed().then(|| (0..length).step_by(MOST).try_for_each(copy)).filter(|_| is_allowed())
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -110,11 +147,10 @@ impl Remote {
         pidfd_open(pid, PidfdFlags::empty()).ok()
     }
 
-    /// Called before the peer is told an address. Yama otherwise admits only ancestors; without
-    /// Yama the call fails, and is not needed.
+    /// Called before the peer is told an address.
     pub fn admit(&self) {
         if self.unadmitted.take() {
-            _ = set_ptracer(PTracer::Any);
+            admit_peers();
         }
     }
 

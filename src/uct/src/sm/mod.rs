@@ -23,6 +23,7 @@ mod shortcut;
 mod transfer;
 
 pub use channel::Connection;
+pub use cma::admit_peers;
 pub use depot::Depot;
 pub use ep::SmEp;
 pub use iface::SmIface;

@@ -1,0 +1,81 @@
+//! What a user needs who does its own queueing on a worker with one transport, as the C interface
+//! of UCT does.
+
+use ucs::{Error, Result, Status};
+use uct::Lane;
+
+use crate::{Address, Endpoint, RemoteKey, Rights, Worker, link, rma::refusal};
+
+impl Worker {
+    /// Whether the address leaves any of this worker's transports a chance.
+    pub fn may_reach(&self, address: &Address) -> bool {
+        self.with(|state| link::first_route(&state.core.ports, &address.0).is_ok())
+    }
+}
+
+impl Endpoint {
+    /// `OK`, or why the endpoint has failed.
+    pub fn status(&self) -> Status {
+        self.status.get()
+    }
+
+    /// Connects if need be. `OK` if all that was sent has left, and `NO_RESOURCE` if not yet.
+    #[inline]
+    pub fn readiness(&self) -> Status {
+        self.worker().with(|state| match state.link_for(self) {
+            Ok(key) if state.core.links.get(key).is_some_and(link::Link::is_drained) => Status::OK,
+            Ok(_) => Status::NO_RESOURCE,
+            Err(status) => status,
+        })
+    }
+
+    /// Sends what is staged without waiting for more to join it.
+    pub fn push_out(&self) {
+        self.worker().with(|state| {
+            state.core.push_out(self.link.get());
+            state.wake_for_chores();
+        });
+    }
+
+    /// Copies between `local` and the peer's `address` by cross-memory attach. False if the
+    /// endpoint's connection cannot.
+    ///
+    /// # Safety
+    /// `length` bytes at `local` are readable if it `writes`, and else writable.
+    pub unsafe fn copy_across(
+        &self,
+        local: *mut u8,
+        length: usize,
+        address: u64,
+        writes: bool,
+    ) -> Result<bool> {
+        let copied =
+            self.worker().with(|state| match &state.core.links.get(self.link.get())?.lane {
+                // SAFETY: as the caller vouches.
+                Some(Lane::Sm(lane)) => unsafe {
+                    lane.copy(local, address as usize, length, writes)
+                },
+                _ => None,
+            });
+        copied.transpose().map(|done| done.is_some()).map_err(|error| {
+            Error::os(format_args!("copying {length} bytes at the peer's {address:#x}"), error)
+        })
+    }
+}
+
+impl RemoteKey {
+    pub fn is_mapped(&self) -> bool {
+        self.pointer(self.description.extent.base as u64) != Err(Status::UNREACHABLE)
+    }
+
+    /// Checks an access, and tells where it lies in this process if the region is mapped here.
+    #[inline]
+    pub fn locate(&self, address: u64, length: usize, rights: Rights) -> Result<Option<*mut u8>> {
+        let admitted = self.description.extent.admit(address, length, rights);
+        match admitted.and_then(|_| self.pointer(address)) {
+            Ok(pointer) => Ok(Some(pointer)),
+            Err(Status::UNREACHABLE) => Ok(None),
+            Err(status) => Err(refusal(self, status, address, length)),
+        }
+    }
+}
