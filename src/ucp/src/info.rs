@@ -25,6 +25,12 @@ impl Context {
         writeln!(out, "#")
     }
 
+    /// This context's copy of a device's name.
+    fn device(&self, name: &str) -> &str {
+        let devices = self.resources.iter().flat_map(|resource| &resource.devices);
+        devices.map(Device::name).find(|own| *own == name).unwrap_or_default()
+    }
+
     /// The name of the device that has `ip`, or else of the first.
     fn net_device(&self, ip: Option<std::net::IpAddr>) -> &str {
         let devices = || {
@@ -86,6 +92,9 @@ impl Endpoint {
                 }
                 Some(Some(Lane::Sm(_))) => vec![lane(registry::POSIX.name, None)],
                 Some(Some(Lane::Tcp(tcp))) => vec![lane(registry::TCP.name, tcp.local_ip())],
+                Some(Some(Lane::Ud(ud))) => {
+                    vec![(registry::UD_VERBS.name, context.device(ud.device()))]
+                }
                 Some(None) => {
                     let planned = self
                         .peer()

@@ -1,8 +1,7 @@
 //! Clients and servers: endpoints that meet at an IP address.
 //!
-//! The accepted connection carries everything. A client's greeting also has its shared-memory
-//! address, and a server that can reach that uses it in the connection's place before either side
-//! has sent anything.
+//! A client's greeting has its shared-memory and RDMA addresses. A server that can reach one of them
+//! uses it in the accepted connection's place before either side has sent anything.
 
 use std::{
     ffi::c_void,
@@ -10,14 +9,21 @@ use std::{
     ptr::NonNull,
     rc::Rc,
     sync::{Arc, Mutex, Weak},
+    time::Duration,
 };
 
 use ucs::{
     Key, Result, Slab, Status,
-    os::{host, service::lock},
+    os::{
+        host,
+        service::{self, lock},
+    },
     wire::Reader,
 };
-use uct::{Peer, Purpose, registry, tcp::cm};
+use uct::{
+    Peer, Port, Purpose, cm,
+    registry::{self, Tl},
+};
 
 use crate::{
     Address, Destination, Endpoint, EndpointParams, Worker,
@@ -25,6 +31,11 @@ use crate::{
     link::{LinkKey, Role},
     upcall::Upcall,
 };
+
+/// Whether a client offers its server this transport.
+fn is_offered(tl: &str) -> bool {
+    tl == registry::POSIX.name || registry::find_tl(tl).is_some_and(Tl::is_verbs)
+}
 
 /// What a client says first.
 pub(crate) struct Greeting {
@@ -163,7 +174,8 @@ impl Worker {
         self.with(|state| {
             let listeners = &mut state.core.listeners;
             let key = listeners.next_key();
-            let socket = cm::Listener::open(&self.transport, address, key.bits())?;
+            let socket =
+                cm::Listener::open(&self.transport, &self.context.resources, address, key.bits())?;
             let listener = Rc::new(Listener {
                 worker: self.into(),
                 key,
@@ -210,10 +222,16 @@ impl Worker {
         send_id: bool,
     ) -> Result<(LinkKey, [SocketAddr; 2])> {
         let (token, settings) = (host::random_u64()?, self.context.settings.clone());
-        let client = cm::Client::begin(server, from, &settings)?;
-        let address = self.address_of(|tl| tl == registry::POSIX.name).unwrap_or_default();
-        let greeting =
-            Greeting::encode(token, send_id.then(|| self.client_id.unwrap_or(0)), &address);
+        let client = cm::Client::begin(server, from, &self.context.resources, &settings)?;
+        let greeting = |wanted: fn(&str) -> bool| {
+            let address = self.address_of(wanted).unwrap_or_default();
+            Greeting::encode(token, send_id.then(|| self.client_id.unwrap_or(0)), &address)
+        };
+        // These two addresses stay short however many devices there are.
+        let is_short = |tl: &str| [registry::POSIX.name, registry::UD_VERBS.name].contains(&tl);
+        let greeting = Some(greeting(is_offered))
+            .filter(|greeting| greeting.len() <= cm::MAX_GREETING)
+            .unwrap_or_else(|| greeting(is_short));
         let sockets = [client.local, server];
         let connect = async move {
             let result = client.finish(greeting, &settings).await;
@@ -231,18 +249,27 @@ impl Worker {
         })?;
         let (sockets, token) = ([request.local, request.remote], client.greeting.token);
         let core = &mut self.state().core;
-        let posix = core.ports.iter().find(|port| port.tl().name == registry::POSIX.name).cloned();
-        let local =
-            posix.zip(client.greeting.peer.clone()).filter(|(port, peer)| port.check(peer).is_ok());
-        let peer = local.as_ref().map(|(_, peer)| peer.clone());
+        let peer = client.greeting.peer.clone();
+        let reaches = |port: &&Arc<dyn Port>| {
+            is_offered(port.tl().name) && peer.as_ref().is_some_and(|peer| port.check(peer).is_ok())
+        };
+        let ports: Vec<_> = core.ports.iter().filter(reaches).cloned().collect();
+        let peer = peer.filter(|_| !ports.is_empty());
+        let target = peer.clone();
         let connect = async move {
-            if let Some((port, peer)) = local {
-                match port.dial(peer.clone(), Purpose::Private(token)).await {
-                    Ok(connection) => {
+            for (port, peer) in ports.into_iter().zip(target.iter().cycle()) {
+                let tl = port.tl();
+                let limit =
+                    if tl.is_verbs() && request.is_tcp() { cm::BRIEF } else { Duration::MAX };
+                match service::timeout(limit, port.dial(peer.clone(), Purpose::Private(token)))
+                    .await
+                {
+                    Some(Ok(connection)) => {
                         request.moved();
                         return Ok(connection);
                     }
-                    Err(error) => ucs::diag!("{peer} stays on tcp; posix: {error}"),
+                    Some(Err(error)) => ucs::diag!("{peer} is not reached by {}: {error}", tl.name),
+                    None => ucs::diag!("{peer} gave no answer by {} in {limit:?}", tl.name),
                 }
             }
             request.accept().await

@@ -29,6 +29,26 @@ const SHORTAGE: Duration = Duration::from_millis(500);
 /// A descriptor held back, so that dialers can be told when there is none left for them.
 static SPARE: Mutex<Option<Waker>> = Mutex::new(None);
 
+/// The handshakes under way at one listener, oldest first.
+#[derive(Default)]
+pub(crate) struct Crowd(VecDeque<(Instant, Task)>);
+
+impl Crowd {
+    /// Starts a handshake, and waits until there is room for another.
+    pub async fn admit(&mut self, greeting: impl Future<Output = Option<()>> + Send + 'static) {
+        let task = service::spawn(async move { _ = service::timeout(DEADLINE, greeting).await });
+        self.0.extend(task.map(|task| (Instant::now(), task)));
+        loop {
+            self.0.retain(|(_, task)| !task.is_finished());
+            match self.0.front().filter(|_| self.0.len() >= CROWD) {
+                Some((since, _)) if since.elapsed() >= GRACE => drop(self.0.pop_front()),
+                Some(_) => service::sleep(GRACE / 100).await,
+                None => break,
+            }
+        }
+    }
+}
+
 /// Runs `greet` on each connection to `listener` until the task is dropped.
 pub(crate) fn serve<F>(
     listener: Socket,
@@ -38,7 +58,7 @@ where
     F: Future<Output = Option<()>> + Send + 'static,
 {
     service::spawn(async move {
-        let mut greetings = VecDeque::<(Instant, Task)>::new();
+        let mut crowd = Crowd::default();
         let mut short_of_descriptors = false;
         for turn in (0..CROWD).cycle() {
             // However fast strangers connect, the thread's other tasks get their turn.
@@ -55,9 +75,7 @@ where
             match listener.try_accept() {
                 Ok(socket) => {
                     short_of_descriptors = false;
-                    let greeting = service::timeout(DEADLINE, greet(socket));
-                    let task = service::spawn(async move { _ = greeting.await });
-                    greetings.extend(task.map(|task| (Instant::now(), task)));
+                    crowd.admit(greet(socket)).await;
                 }
                 Err(Errno::CONNABORTED | Errno::AGAIN) => {}
                 Err(error) => {
@@ -66,16 +84,6 @@ where
                     {
                         service::sleep(SHORTAGE).await;
                     }
-                }
-            }
-            loop {
-                greetings.retain(|(_, task)| !task.is_finished());
-                match greetings.front() {
-                    Some((since, _)) if greetings.len() >= CROWD && since.elapsed() >= GRACE => {
-                        greetings.pop_front();
-                    }
-                    Some(_) if greetings.len() >= CROWD => service::sleep(GRACE / 100).await,
-                    _ => break,
                 }
             }
         }

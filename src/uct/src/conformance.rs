@@ -1,6 +1,7 @@
 //! What every transport must do, checked on each through [`Port`](crate::Port), [`Iface`] and [`Ep`].
 
 mod rig;
+mod ud_faults;
 
 use std::time::Duration;
 
@@ -26,7 +27,7 @@ macro_rules! suite {
     (@tests $transport:ident, $($test:ident)*) => {$(
         #[test]
         fn $test() {
-            if let Some(rig) = super::Rig::connect(super::Transport::$transport) {
+            if let Some(rig) = super::Rig::connect(super::Transport::$transport, &[]) {
                 super::$test(rig);
             }
         }
@@ -40,6 +41,7 @@ suite!(cma, Cma, both_ends_send loss_follows_the_last_message an_offer_is_cancel
     an_offer_is_pulled a_pull_is_helped a_withdrawn_offer_fails);
 suite!(tcp4, Tcp4, both_ends_send loss_follows_the_last_message);
 suite!(tcp6, Tcp6, both_ends_send loss_follows_the_last_message);
+suite!(ud, Ud, both_ends_send loss_follows_the_last_message);
 
 fn every_size_arrives_in_order(mut rig: Rig) {
     let edges = [8 << 10, 16 << 10, 20 << 10, 60 << 10, 64 << 10].map(|at| at - 8..at + 130);
@@ -111,7 +113,7 @@ fn staged_messages_leave_on_flush(mut rig: Rig) {
     for (index, (id, bytes)) in messages.iter().enumerate() {
         match rig.lane().send(*id, &[], &mut &bytes[..]) {
             Sent::Done => done = index + 1,
-            Sent::Staged => assert!(rig.transport.is_tcp()),
+            Sent::Staged => assert!(rig.transport.is_network()),
             Sent::Blocked => panic!("an idle lane blocked"),
         }
     }
@@ -141,6 +143,10 @@ fn a_message_wakes_a_sleeper(mut rig: Rig) {
 
 fn room_wakes_a_blocked_sender(mut rig: Rig) {
     let backlog = fill(&mut rig, 5000);
+    if rig.transport == Transport::Ud {
+        // The departure of what is staged would wake it too.
+        until("all that was taken has left", || rig.lane().flush());
+    }
     rig.nodes[0].worker.waker.as_ref().unwrap().clear();
     assert_eq!(rig.nodes[0].ifaces.arm(), rig.transport != Transport::Itself);
     assert!(rig.lane().arm());
@@ -165,7 +171,10 @@ fn loss_follows_the_last_message(mut rig: Rig) {
 
 fn a_stranger_is_refused(mut rig: Rig) {
     let (transport, mut peer) = (rig.transport, rig.receiver().peer());
-    let stranger = Node::new(transport).unwrap();
+    // Over UD a stranger gets no answer.
+    let silence: &[_] =
+        if transport == Transport::Ud { &[("RUCX_CONNECT_TIMEOUT", "1s")] } else { &[] };
+    let stranger = Node::new(transport, 0, silence).unwrap();
     peer.identity.secret[15] ^= 1;
     let error = dial(&stranger, peer).err().expect("the stranger got in");
     let cause = if transport == Transport::Itself { "another worker" } else { "secret" };

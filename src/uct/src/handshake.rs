@@ -27,12 +27,12 @@ use ucs::{
 };
 
 const MAGIC: [u8; 4] = *b"rucH";
-const HELLO: usize = 38;
+pub(crate) const HELLO: usize = 38;
 const CHALLENGE: usize = 22;
 /// A verdict: accepted, but the acceptor is dialing too. The dialer then holds its connection back
 /// for a while, so that both come to use the acceptor's.
 const CROSSED: u8 = 1;
-const CROSSING: Duration = Duration::from_millis(200);
+pub(crate) const CROSSING: Duration = Duration::from_millis(200);
 
 /// A listener's public name, and the secret that only holders of its address know.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,7 +55,7 @@ impl Identity {
         Some(Self { id: reader.u64()?, secret: reader.array()? })
     }
 
-    fn proof(&self, role: u8, hello: &[u8], nonce: [u8; 8]) -> [u8; 8] {
+    pub(crate) fn proof(&self, role: u8, hello: &[u8], nonce: [u8; 8]) -> [u8; 8] {
         let mut hasher = SipHasher24::new_with_key(&self.secret);
         hasher.write(&[&[role], hello, &nonce].concat());
         hasher.finish().to_le_bytes()
@@ -78,7 +78,7 @@ pub enum Purpose {
 /// The dialer's first words.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Hello {
-    target: u64,
+    pub target: u64,
     pub peer: u64,
     pub purpose: Purpose,
     /// The dialer's nonce, which afterwards names the connection at both ends.
@@ -86,7 +86,7 @@ pub(crate) struct Hello {
 }
 
 impl Hello {
-    fn encode(&self) -> Vec<u8> {
+    pub(crate) fn encode(&self) -> Vec<u8> {
         let (kind, token) = match self.purpose {
             Purpose::Shared => (0, 0),
             Purpose::Private(token) => (1, token),

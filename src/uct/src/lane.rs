@@ -15,6 +15,7 @@ use crate::{
 pub enum Connection {
     Sm(sm::Connection),
     Tcp(tcp::Connection),
+    Ud(ib::ud::Connection),
 }
 
 /// All interfaces of one worker.
@@ -52,6 +53,7 @@ impl Ifaces {
         match connection {
             Connection::Sm(connection) => self.sm.attach(connection, cookie).map(Lane::Sm),
             Connection::Tcp(connection) => self.tcp.attach(connection, cookie).map(Lane::Tcp),
+            Connection::Ud(connection) => self.ib.attach_ud(connection, cookie).map(Lane::Ud),
         }
     }
 
@@ -70,6 +72,18 @@ impl Ifaces {
 pub enum Lane {
     Sm(SmEp),
     Tcp(TcpEp),
+    Ud(ib::ud::UdEp),
+}
+
+impl Lane {
+    /// Whether closing waits for the last bytes to be delivered, as it does at first.
+    pub fn set_lingering(&mut self, lingers: bool) {
+        match self {
+            Self::Sm(_) => {}
+            Self::Tcp(ep) => ep.set_lingering(lingers),
+            Self::Ud(ep) => ep.set_lingering(lingers),
+        }
+    }
 }
 
 macro_rules! on_lane {
@@ -77,6 +91,7 @@ macro_rules! on_lane {
         match $lane {
             Lane::Sm($ep) => $call,
             Lane::Tcp($ep) => $call,
+            Lane::Ud($ep) => $call,
         }
     };
 }

@@ -6,6 +6,7 @@
 
 mod acceptor;
 mod api;
+pub mod cm;
 #[cfg(all(test, not(loom)))]
 mod conformance;
 #[cfg(fuzzing)]

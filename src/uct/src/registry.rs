@@ -82,8 +82,17 @@ pub static TCP: Tl = Tl {
     open: tcp::open,
 };
 
+pub static UD_VERBS: Tl = Tl {
+    name: "ud_verbs",
+    id: 6,
+    aliases: &["ib", "ud", "ud_v", "ud_x", "ud_mlx5"],
+    devices: TCP.devices,
+    query_devices: ib::query_devices,
+    open: ib::ud::open,
+};
+
 /// Fastest first, which is the order in which a peer is tried.
-pub static TRANSPORTS: [&Tl; 4] = [&SELF, &POSIX, &CMA, &TCP];
+pub static TRANSPORTS: [&Tl; 5] = [&SELF, &POSIX, &CMA, &UD_VERBS, &TCP];
 
 pub fn find_tl(name: &str) -> Option<&'static Tl> {
     TRANSPORTS.into_iter().find(|tl| tl.name == name)

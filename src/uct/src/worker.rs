@@ -15,7 +15,7 @@ use ucs::{
     os::{Waker, service::lock},
 };
 
-use crate::{Connection, Identity, Purpose, handshake::Hello, tcp::cm};
+use crate::{Connection, Identity, Purpose, cm, handshake::Hello};
 
 /// News from the service thread.
 pub enum Notice {

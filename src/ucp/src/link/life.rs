@@ -1,7 +1,7 @@
 //! Who uses a link, and how it ends: by agreement, or by failure.
 
 use ucs::{Error, Status};
-use uct::{Ep, Lane};
+use uct::Ep;
 
 use super::{Entry, Inflow, LinkKey, Outgoing, Role, Sink};
 use crate::{
@@ -21,9 +21,7 @@ impl Core {
         link.endpoints.push(ep.key);
         link.users += u32::from(ep.is_claimed());
         link.leaving |= ep.is_claimed();
-        if let Some(Lane::Tcp(lane)) = &mut link.lane {
-            lane.set_lingering(true);
-        }
+        link.lane.iter_mut().for_each(|lane| lane.set_lingering(true));
         if ep.is_careful() || matches!(link.role, Role::Private(_)) {
             self.watch(key, true);
         }
@@ -138,9 +136,7 @@ impl Core {
     /// receives that are under way on it end.
     pub(crate) fn give_up_on(&mut self, key: LinkKey) {
         let Some(link) = self.links.get_mut(key) else { return };
-        if let Some(Lane::Tcp(lane)) = &mut link.lane {
-            lane.set_lingering(false);
-        }
+        link.lane.iter_mut().for_each(|lane| lane.set_lingering(false));
         let role @ Role::Shared(_) = link.role else {
             self.end_link(key, Status::CANCELED);
             return;

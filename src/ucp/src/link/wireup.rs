@@ -303,6 +303,7 @@ impl State {
                 let (same_host, shared_memory) = match &lane {
                     Lane::Sm(_) => (true, true),
                     Lane::Tcp(lane) => (lane.is_loopback(), false),
+                    Lane::Ud(_) => (false, false),
                 };
                 if let (Role::Rail(_), Lane::Tcp(lane)) = (link.role, &lane) {
                     lane.become_rail();

@@ -40,7 +40,7 @@ static FAMILIES: &[Family] = &[
          RNDV_PIPELINE_SHM_CUDA_STAGING_FORCE RNDV_PIPELINE_SHM_ENABLE RNDV_PUT_FORCE_FLUSH \
          RNDV_SCHEME RNDV_SEND_NBR_THRESH RNDV_THRESH_FALLBACK RX_MPOOL_SIZES SA_DATA_VERSION \
          SELECT_DISTANCE_MD SELF_NUM_DEVICES SINGLE_NET_DEVICE SOCKADDR_AUX_TLS \
-         SOCKADDR_TLS_PRIORITY STATS_DEST STATS_FILTER STATS_FORMAT STATS_TRIGGER TM_FORCE_THRESH \
+         STATS_DEST STATS_FILTER STATS_FORMAT STATS_TRIGGER TM_FORCE_THRESH \
          TM_MAX_BB_SIZE TM_SW_RNDV TM_THRESH TOPO_PRIO UNIFIED_MODE USE_MT_MUTEX VFS_ENABLE \
          VFS_SOCK_PATH VFS_THREAD_AFFINITY WARN_INVALID_CONFIG WIREUP_VIA_AM_LANE"),
     family(&["MEM_"],
@@ -123,7 +123,6 @@ static FAMILIES: &[Family] = &[
 /// Ignored settings that are printed even when unset, with UCX's defaults. UCXX makes a
 /// dictionary of the printed settings, and Dask drops or rejects an option that is not in it.
 pub(super) static PRINTED: &[(&str, &str)] = &[
-    ("UCX_SOCKADDR_TLS_PRIORITY", "rdmacm,tcp,sockcm"),
     ("UCX_PROTO_ENABLE", "y"),
     ("UCX_RNDV_SCHEME", "auto"),
     ("UCX_RNDV_FRAG_MEM_TYPES", "host,cuda"),

@@ -26,7 +26,7 @@ use std::{
 };
 
 pub use names::suggest;
-pub use rdma::{AtomicMode, RdmaSettings};
+pub use rdma::{AtomicMode, Manager, RdmaSettings};
 pub use settings::Settings;
 pub use source::{Assignment, Origin};
 pub use value::AllowList;

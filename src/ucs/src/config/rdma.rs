@@ -3,7 +3,7 @@
 use std::{ops::RangeInclusive, time::Duration};
 
 use super::{
-    settings::{Setting, Settings},
+    settings::{Setting, Settings, bounded},
     value::{self, Amount, Parsed},
 };
 
@@ -14,6 +14,13 @@ pub enum AtomicMode {
     Device,
     /// The adapter if its atomics are atomic with the processor's, else the processor.
     Guess,
+}
+
+/// What clients and servers meet through.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Manager {
+    Rdmacm,
+    Tcp,
 }
 
 /// `None` is auto.
@@ -32,6 +39,10 @@ pub struct RdmaSettings {
     /// `None` never gives up.
     pub rc_timeout: Option<Duration>,
     pub rc_retry_count: u8,
+    /// Always finite.
+    pub ud_timeout: Duration,
+    /// The preferred first.
+    pub managers: Vec<Manager>,
     /// `None` never probes.
     pub keepalive_interval: Option<Duration>,
     pub max_rails: usize,
@@ -56,6 +67,8 @@ impl Default for RdmaSettings {
             tx_queue_len: 256,
             rc_timeout: Some(SECOND),
             rc_retry_count: 7,
+            ud_timeout: Duration::from_secs(30),
+            managers: vec![Manager::Rdmacm, Manager::Tcp],
             keepalive_interval: Some(KEEPALIVE),
             max_rails: 2,
             atomic_mode: AtomicMode::Guess,
@@ -177,6 +190,35 @@ pub(super) const RC_RETRY_COUNT: Setting = setting(
     "7",
     "How often it sends again before the peer is lost.",
     |s, text| byte(text, 7).map(|count| set(&mut s.rdma.rc_retry_count, count)),
+);
+
+pub(super) const UD_TIMEOUT: Setting = setting(
+    "UCX_UD_TIMEOUT",
+    "30s",
+    "How long a UD peer may leave packets unanswered before it is lost.",
+    |s, text| value::time(text).map(|time| s.rdma.ud_timeout = bounded(time, s.rdma.ud_timeout)),
+);
+
+pub(super) const SOCKADDR_TLS_PRIORITY: Setting = setting(
+    "UCX_SOCKADDR_TLS_PRIORITY",
+    "rdmacm,tcp,sockcm",
+    "What clients and servers meet through, the preferred first; sockcm means tcp, and * all.",
+    |s, text| {
+        let mut managers = Vec::new();
+        for name in value::items(&text.to_ascii_lowercase()) {
+            let meant: &[_] = match name {
+                "rdmacm" => &[Manager::Rdmacm],
+                "tcp" | "sockcm" => &[Manager::Tcp],
+                "*" | "all" => &[Manager::Rdmacm, Manager::Tcp],
+                // As in UCX, which has had others.
+                _ => &[],
+            };
+            managers
+                .extend(meant.iter().filter(|one| !managers.contains(*one)).collect::<Vec<_>>());
+        }
+        s.rdma.managers = managers;
+        Ok(())
+    },
 );
 
 pub(super) const KEEPALIVE_INTERVAL: Setting = setting(

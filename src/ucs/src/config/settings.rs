@@ -144,6 +144,8 @@ pub(super) static TABLE: &[Setting] = &[
     rdma::TX_QUEUE_LEN,
     rdma::RC_TIMEOUT,
     rdma::RC_RETRY_COUNT,
+    rdma::UD_TIMEOUT,
+    rdma::SOCKADDR_TLS_PRIORITY,
     rdma::KEEPALIVE_INTERVAL,
     rdma::MAX_RNDV_RAILS,
     rdma::ATOMIC_MODE,
@@ -330,9 +332,7 @@ pub(super) static TABLE: &[Setting] = &[
         doc: "How long a TCP address may take to accept a connection.",
         is_list: false,
         apply: |s, text| {
-            // As good as for ever, and safe to add to an `Instant`.
-            const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
-            s.connect_timeout = value::time(text)?.finite(s.connect_timeout).unwrap_or(YEAR);
+            s.connect_timeout = bounded(value::time(text)?, s.connect_timeout);
             Ok(())
         },
     },
@@ -340,6 +340,11 @@ pub(super) static TABLE: &[Setting] = &[
 
 pub(super) fn find(name: &str) -> Option<&'static Setting> {
     TABLE.iter().find(|setting| setting.name == name)
+}
+
+/// A time that is safe to add to an `Instant`. A year is as good as for ever.
+pub(super) fn bounded(time: value::Amount<Duration>, auto: Duration) -> Duration {
+    time.finite(auto).unwrap_or(Duration::from_secs(365 * 24 * 3600))
 }
 
 fn socket_buffer(text: &str) -> Parsed<Option<usize>> {

@@ -1,5 +1,5 @@
 //! The process's one service thread, which sets up connections and watches for deaths while the
-//! application computes. It never touches message data.
+//! application computes. It also stands in for a UD worker that is not polling.
 //!
 //! Work is written as `async` functions. A task that cannot go on notes a descriptor or a time
 //! with the thread and is polled again then; extra polls are harmless. A task takes its first
@@ -228,6 +228,35 @@ fn current() -> (&'static Service, Key<Job>) {
     CURRENT.get().expect("only tasks wait")
 }
 
+/// Lets any thread have a task polled again. It may outlive the task.
+#[derive(Clone, Copy)]
+pub struct Nudge(&'static Service, u64);
+
+impl Nudge {
+    /// For the task that is being polled.
+    pub fn current() -> Self {
+        let (service, key) = current();
+        Self(service, key.bits())
+    }
+
+    pub fn send(self) {
+        lock(&self.0.timers).insert(self.1, Instant::now());
+        self.0.waker.wake();
+    }
+}
+
+fn watch(fd: impl AsFd, events: EventFlags) -> Result<(), Errno> {
+    let (service, key) = current();
+    let (data, events) = (EventData::new_u64(key.bits()), events | EventFlags::ONESHOT);
+    epoll::modify(&service.epoll, &fd, data, events)
+        .or_else(|_| epoll::add(&service.epoll, &fd, data, events))
+}
+
+/// Has the current task polled again once `fd` has something to read, which may be at once.
+pub fn poll_again_when_readable(fd: impl AsFd) -> Result<()> {
+    watch(fd, EventFlags::IN).map_err(|error| Error::os("watching a descriptor", error))
+}
+
 /// Repeats `attempt` until it stops answering EAGAIN. One task at a time may wait on `fd`.
 pub async fn when_ready<T>(
     fd: impl AsFd,
@@ -236,10 +265,7 @@ pub async fn when_ready<T>(
 ) -> Result<T, Errno> {
     poll_fn(move |_| match attempt() {
         Err(Errno::AGAIN | Errno::INTR) => {
-            let (service, key) = current();
-            let (data, events) = (EventData::new_u64(key.bits()), events | EventFlags::ONESHOT);
-            epoll::modify(&service.epoll, &fd, data, events)
-                .or_else(|_| epoll::add(&service.epoll, &fd, data, events))?;
+            watch(&fd, events)?;
             Poll::Pending
         }
         result => Poll::Ready(result),

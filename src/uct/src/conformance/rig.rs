@@ -30,11 +30,21 @@ pub enum Transport {
     Cma,
     Tcp4,
     Tcp6,
+    Ud,
 }
 
 impl Transport {
     pub fn is_tcp(self) -> bool {
         matches!(self, Self::Tcp4 | Self::Tcp6)
+    }
+
+    pub fn is_verbs(self) -> bool {
+        self == Self::Ud
+    }
+
+    /// Whether a message takes time to arrive, and so may be staged or wake its receiver late.
+    pub fn is_network(self) -> bool {
+        self.is_tcp() || self.is_verbs()
     }
 }
 
@@ -158,23 +168,34 @@ pub struct Node {
 }
 
 impl Node {
-    /// `None` if this machine lacks the transport.
-    pub fn new(transport: Transport) -> Option<Self> {
+    /// `None` if this machine lacks the transport. Of the RDMA ports that `TEST_RDMA_PORTS` may list,
+    /// it takes number `side`.
+    pub fn new(transport: Transport, side: usize, settings: &[(&str, &str)]) -> Option<Self> {
+        if transport.is_verbs() && crate::ib::query_devices().unwrap_or_default().is_empty() {
+            skip("this machine has no active RDMA port");
+            return None;
+        }
+        let ports = std::env::var("TEST_RDMA_PORTS").unwrap_or("all".into());
+        let device = if transport.is_verbs() { ports.split(',').cycle().nth(side)? } else { "lo" };
         let tls = match transport {
             Transport::Itself => "self",
             Transport::Posix => "posix",
             Transport::Cma => "posix,cma",
             Transport::Tcp4 | Transport::Tcp6 => "tcp",
+            Transport::Ud => "ud_verbs",
         };
         let mut config = Config::default();
         for (name, value) in [
             ("TLS", tls),
-            ("NET_DEVICES", "lo"),
+            ("NET_DEVICES", device),
             ("RUCX_SHM_DIRS", ""),
             // Keeps a full lane small.
             ("TCP_SNDBUF", "128K"),
             ("TCP_RCVBUF", "128K"),
-        ] {
+        ]
+        .iter()
+        .chain(settings)
+        {
             config.modify(name, value).unwrap();
         }
         let worker = Worker::new(Arc::new(config.settings().clone()), true).unwrap();
@@ -251,9 +272,10 @@ pub struct Rig {
 }
 
 impl Rig {
-    pub fn connect(transport: Transport) -> Option<Self> {
+    pub fn connect(transport: Transport, settings: &[(&str, &str)]) -> Option<Self> {
         let count = if transport == Transport::Itself { 1 } else { 2 };
-        let nodes = (0..count).map(|_| Node::new(transport)).collect::<Option<_>>()?;
+        let nodes =
+            (0..count).map(|side| Node::new(transport, side, settings)).collect::<Option<_>>()?;
         let mut rig = Self { transport, nodes };
         let peer = rig.receiver().peer();
         let connection = dial(&rig.nodes[0], peer).unwrap();

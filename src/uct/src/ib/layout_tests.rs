@@ -68,14 +68,15 @@ fn claims() -> Vec<(String, usize)> {
     claims
 }
 
-#[test]
-fn the_bindings_agree_with_the_header() {
-    if !std::fs::exists("/usr/include/infiniband/verbs.h").unwrap() {
-        assert!(std::env::var_os("CI").is_none(), "libibverbs-dev is not installed");
-        return crate::conformance::skip("libibverbs-dev is not installed");
+/// Asserts that each expression has its value under `header`. False if that is not installed.
+pub(super) fn check(header: &str, claims: Vec<(String, usize)>) -> bool {
+    if !std::fs::exists(format!("/usr/include/{header}")).unwrap() {
+        assert!(std::env::var_os("CI").is_none(), "{header} is not installed");
+        crate::conformance::skip(&format!("{header} is not installed"));
+        return false;
     }
-    let mut source = String::from("#include <infiniband/verbs.h>\n");
-    for (expression, value) in claims() {
+    let mut source = format!("#include <{header}>\n");
+    for (expression, value) in claims {
         _ = writeln!(source, "_Static_assert({expression} == {value}, \"{expression}\");");
     }
     let mut compiler = Command::new("cc");
@@ -83,5 +84,12 @@ fn the_bindings_agree_with_the_header() {
         compiler.args(["-fsyntax-only", "-xc", "-"]).stdin(Stdio::piped()).spawn().unwrap();
     compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
     assert!(compiler.wait().unwrap().success());
-    Library::get().expect("the library has every function");
+    true
+}
+
+#[test]
+fn the_bindings_agree_with_the_header() {
+    if check("infiniband/verbs.h", claims()) {
+        Library::get().expect("the library has every function");
+    }
 }

@@ -10,7 +10,9 @@ mod md;
 mod path;
 mod pool;
 mod queues;
+pub(crate) mod rdmacm;
 pub mod sys;
+pub mod ud;
 mod verbs;
 
 use std::{
@@ -36,6 +38,7 @@ use crate::{Destinations, Event, Iface, Worker};
 pub struct Ifaces {
     /// Whether any has had a connection, and so needs polling.
     pub active: bool,
+    pub(crate) ud: Option<Box<ud::UdVerbsIface>>,
     events: Option<Arc<OwnedFd>>,
 }
 
@@ -50,6 +53,15 @@ impl Ifaces {
         Ok(BaseIface::new(worker, self.events.clone()))
     }
 
+    pub(crate) fn attach_ud(
+        &mut self,
+        connection: ud::Connection,
+        cookie: u64,
+    ) -> Result<ud::UdEp> {
+        self.active = true;
+        self.ud.as_mut().expect("it made the connection").attach(connection, cookie)
+    }
+
     /// Turns readable at a completion after [`Iface::arm`]. Present if a transport is open and the
     /// worker may sleep.
     pub fn event_fd(&self) -> Option<BorrowedFd<'_>> {
@@ -58,12 +70,12 @@ impl Ifaces {
 }
 
 impl Iface for Ifaces {
-    fn poll(&mut self, _: &mut impl Destinations) -> Option<Event<'_>> {
-        None
+    fn poll(&mut self, destinations: &mut impl Destinations) -> Option<Event<'_>> {
+        self.ud.as_mut().filter(|ud| ud.has_peers())?.poll(destinations)
     }
 
     fn arm(&mut self) -> bool {
-        true
+        self.ud.as_mut().is_none_or(|ud| ud.arm())
     }
 
     fn reap(&mut self) {}

@@ -361,39 +361,42 @@ pub unsafe fn symbol<F>(library: NonNull<c_void>, name: &CStr, version: &CStr) -
     }
 }
 
+/// Declares a `Library`. Each function's name in C has the prefix before it.
 macro_rules! functions {
-    ($($version:literal { $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)* })*) => {
-        /// Each function is `ibv_` and its name in C.
+    (
+        $prefix:literal, $file:literal;
+        $($version:literal { $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)* })*
+        $(; if $since:literal { fn $optional:ident() -> $answer:ty; })?
+    ) => {
         pub struct Library {
             $($(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*)*
-            /// Absent before rdma-core 35.
-            pub is_fork_initialized: Option<unsafe extern "C" fn() -> u32>,
+            $(pub $optional: Option<unsafe extern "C" fn() -> $answer>,)?
         }
 
         impl Library {
+            pub fn get() -> Result<&'static Self> {
+                static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
+                LIBRARY.get_or_init(Self::load).as_ref().map_err(Clone::clone)
+            }
+
             fn load() -> Result<Self> {
-                let library = open(c"libibverbs.so.1")?;
-                let named = |name: &'static str| {
-                    CStr::from_bytes_with_nul(name.as_bytes()).expect("it ends in a zero")
-                };
-                // SAFETY: the types are those of verbs.h.
+                let library = open($file)?;
+                let named = |name| std::ffi::CString::new([$prefix, name].concat()).unwrap_or_default();
+                // SAFETY: the types are those of the library's header.
                 unsafe {
                     Ok(Self {
-                        $($($name: symbol(
-                            library,
-                            named(concat!("ibv_", stringify!($name), "\0")),
-                            $version,
-                        )?,)*)*
-                        is_fork_initialized:
-                            symbol(library, c"ibv_is_fork_initialized", c"IBVERBS_1.13").ok(),
+                        $($($name: symbol(library, &named(stringify!($name)), $version)?,)*)*
+                        $($optional: symbol(library, &named(stringify!($optional)), $since).ok(),)?
                     })
                 }
             }
         }
     };
 }
+pub(super) use functions;
 
 functions! {
+    "ibv_", c"libibverbs.so.1";
     c"IBVERBS_1.0" {
         fn create_comp_channel(*mut Context) -> *mut Channel;
         fn destroy_comp_channel(*mut Channel) -> c_int;
@@ -427,12 +430,7 @@ functions! {
         fn create_qp(*mut Pd, *mut QpInitAttr) -> *mut Qp;
         fn modify_qp(*mut Qp, *mut QpAttr, c_int) -> c_int;
         fn destroy_qp(*mut Qp) -> c_int;
-    }
-}
-
-impl Library {
-    pub fn get() -> Result<&'static Self> {
-        static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
-        LIBRARY.get_or_init(Self::load).as_ref().map_err(Clone::clone)
-    }
+    };
+    // Absent before rdma-core 35.
+    if c"IBVERBS_1.13" { fn is_fork_initialized() -> u32; }
 }

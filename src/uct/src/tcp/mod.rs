@@ -4,7 +4,7 @@
 //! id in its lowest, then the bytes.
 
 pub(crate) mod address;
-pub mod cm;
+pub(crate) mod cm;
 mod ep;
 pub(crate) mod frames;
 #[cfg(all(test, not(loom)))]

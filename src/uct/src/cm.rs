@@ -1,0 +1,209 @@
+//! Clients and servers: connections made to an IP address, through TCP or rdmacm.
+//!
+//! A listener uses every manager of `UCX_SOCKADDR_TLS_PRIORITY` that suits its address, on one port
+//! number. A client tries them in order. Where rdmacm cannot be used at all, TCP is, listed or not.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use ucs::{
+    Error, Result, Status,
+    config::{Manager, Settings},
+    os::service::{self, Task},
+};
+
+use crate::{
+    Connection, Worker,
+    ib::{Domain, rdmacm},
+    registry::{Device, Resource},
+    tcp,
+};
+
+pub use crate::tcp::cm::MAX_GREETING;
+
+pub(crate) const FOREIGN: &str =
+    "it is no listener of this version of rucx, such as a stock UCX one";
+/// How long an RDMA path may take to answer while TCP is an alternative. A host without an
+/// adapter never does.
+pub const BRIEF: Duration = Duration::from_secs(3);
+
+/// The devices on which rdmacm may be used.
+fn domains(resources: &[Resource], settings: &Settings) -> Vec<Arc<Domain>> {
+    let is_listed = settings.rdma.managers.contains(&Manager::Rdmacm);
+    let devices = resources.iter().filter(|_| is_listed).flat_map(|resource| &resource.devices);
+    let domain = |device: &Device| match device {
+        Device::Ib(port) => Some(port.domain.clone()),
+        _ => None,
+    };
+    devices.filter_map(domain).collect()
+}
+
+/// Posts a [`Notice::Knocked`](crate::Notice::Knocked) for each client until it is dropped.
+pub struct Listener {
+    pub address: SocketAddr,
+    _tasks: [Option<Task>; 2],
+}
+
+impl Listener {
+    pub fn open(
+        worker: &Arc<Worker>,
+        resources: &[Resource],
+        wanted: SocketAddr,
+        cookie: u64,
+    ) -> Result<Self> {
+        let domains = domains(resources, &worker.settings);
+        let has_tcp = worker.settings.rdma.managers.contains(&Manager::Tcp);
+        let open = || {
+            let tcp = has_tcp.then(|| tcp::cm::listen(worker, wanted, cookie)).transpose()?;
+            let address = tcp.as_ref().map_or(wanted, |(address, _)| *address);
+            let rdma =
+                (!domains.is_empty()).then(|| rdmacm::listen(worker, &domains, address, cookie));
+            let rdma = match rdma.transpose() {
+                Err(error) if error.status() != Status::BUSY => {
+                    ucs::diag!("{address} is served by TCP alone; {error}");
+                    None
+                }
+                result => result?,
+            };
+            let (first, second) = if tcp.is_some() { (tcp, rdma) } else { (rdma, None) };
+            let (address, task) =
+                first.map_or_else(|| tcp::cm::listen(worker, wanted, cookie), Ok)?;
+            Ok(Self { address, _tasks: [Some(task), second.map(|(_, task)| task)] })
+        };
+        // The two managers number their ports apart, so the one that TCP chose may be taken.
+        let is_unlucky = |error: &Error| error.status() == Status::BUSY && wanted.port() == 0;
+        (0..8)
+            .map(|_| open())
+            .find(|result| !result.as_ref().is_err_and(is_unlucky))
+            .unwrap_or_else(open)
+    }
+}
+
+/// A client that waits for the server's answer. Dropping it rejects the client.
+pub struct Request {
+    pub local: SocketAddr,
+    pub remote: SocketAddr,
+    pub greeting: Vec<u8>,
+    pub(crate) way: Way,
+}
+
+pub(crate) enum Way {
+    Tcp(tcp::cm::Request),
+    Rdma(Box<rdmacm::Request>),
+}
+
+impl Request {
+    /// Whether the client's own connection can carry messages.
+    pub fn is_tcp(&self) -> bool {
+        matches!(self.way, Way::Tcp(_))
+    }
+
+    /// Tells the client that it has been reached another way.
+    pub fn moved(self) {
+        match self.way {
+            Way::Tcp(mut request) => request.answer(Status::INPROGRESS),
+            Way::Rdma(mut request) => request.verdict = Status::INPROGRESS,
+        }
+    }
+
+    /// Goes on with the client's own connection.
+    pub async fn accept(self) -> Result<Connection> {
+        match self.way {
+            Way::Tcp(request) => request.accept(self.remote).await,
+            Way::Rdma(mut request) => {
+                request.verdict = Status::UNREACHABLE;
+                Err(Status::UNREACHABLE.because(format_args!(
+                    "no transport reaches {}, which came through rdmacm (see UCX_TLS at both ends)",
+                    self.remote
+                )))
+            }
+        }
+    }
+}
+
+/// What a client does with an answer that gives it no connection.
+pub(crate) async fn heed(verdict: Status, settings: &Settings) -> Error {
+    match verdict {
+        Status::INPROGRESS => {
+            // The other connection reaches the worker at any moment, which then drops this task.
+            service::sleep(settings.connect_timeout).await;
+            Status::CONNECTION_RESET.because("the server's own connection never came")
+        }
+        Status::REJECTED => Status::REJECTED.because("the server rejected the connection"),
+        _ => Status::UNREACHABLE
+            .because("none of its transports reaches us (see UCX_TLS at both ends)"),
+    }
+}
+
+/// A connection to a listener, begun so that its local address is known.
+pub struct Client {
+    pub local: SocketAddr,
+    server: SocketAddr,
+    from: Option<SocketAddr>,
+    domains: Vec<Arc<Domain>>,
+    first: Begun,
+}
+
+enum Begun {
+    Tcp(tcp::cm::Client),
+    Rdma(rdmacm::Client),
+}
+
+impl Client {
+    pub fn begin(
+        server: SocketAddr,
+        from: Option<SocketAddr>,
+        resources: &[Resource],
+        settings: &Settings,
+    ) -> Result<Self> {
+        let mut domains = domains(resources, settings);
+        if !domains.is_empty() && settings.rdma.managers[0] == Manager::Rdmacm {
+            match rdmacm::Client::begin(server, from, &domains) {
+                Ok(client) => {
+                    return Ok(Self {
+                        local: client.local,
+                        server,
+                        from,
+                        domains,
+                        first: Begun::Rdma(client),
+                    });
+                }
+                Err(error) => ucs::diag!("{server} is called by TCP; {error}"),
+            }
+            domains.clear();
+        }
+        let client = tcp::cm::Client::begin(server, from, settings)?;
+        Ok(Self { local: client.local, server, from, domains, first: Begun::Tcp(client) })
+    }
+
+    /// Greets the server, and waits for as long as its owner takes to decide.
+    pub async fn finish(self, greeting: Vec<u8>, settings: &Settings) -> Result<Connection> {
+        let Self { local, server, from, domains, first } = self;
+        let verdict = match first {
+            Begun::Rdma(client) => {
+                let has_tcp = settings.rdma.managers.contains(&Manager::Tcp);
+                let limit =
+                    if has_tcp { BRIEF } else { Duration::MAX }.min(settings.connect_timeout);
+                match client.finish(server, &greeting, limit).await {
+                    Err(error) if has_tcp => {
+                        ucs::diag!("{server} is called by TCP; {error}");
+                        let begin = |from| tcp::cm::Client::begin(server, from, settings);
+                        let client = begin(Some(local)).or_else(|_| begin(from))?;
+                        return client.finish(&greeting, settings).await;
+                    }
+                    verdict => verdict?,
+                }
+            }
+            Begun::Tcp(client) => match client.finish(&greeting, settings).await {
+                Err(refusal)
+                    if refusal.status() == Status::NOT_CONNECTED && !domains.is_empty() =>
+                {
+                    let client = rdmacm::Client::begin(server, Some(local), &domains)
+                        .map_err(|_| refusal.clone())?;
+                    client.finish(server, &greeting, BRIEF).await.map_err(|_| refusal)?
+                }
+                result => return result,
+            },
+        };
+        Err(heed(verdict?, settings).await)
+    }
+}

@@ -1,0 +1,264 @@
+//! One end of a connection: what it sends when, and when it gives its peer up.
+
+use std::{mem, time::Duration};
+
+use ucs::Status;
+
+use super::{
+    Id, Patience, Pool, Route, TICK, Wire,
+    opening::Opening,
+    packet::{Body, DATA_HEAD, Packet},
+    receiver::{FIRST_PREFIX, Receiver, WHOLE_PREFIX, begin_message},
+    sender::{Sender, Transmission},
+};
+use crate::{Gather, Sent};
+
+/// A peer is given up only after this many probes, since the time may have passed while this
+/// process was stopped too. A close is repeated as often.
+const LEAST_PROBES: u32 = 8;
+/// Probes slow down until this many fit the timeout.
+const PROBES_PER_TIMEOUT: u32 = 16;
+
+pub enum Phase {
+    Opening(Box<Opening>),
+    Open,
+    /// The owner has let go. What it sent is still delivered, and what arrives is dropped.
+    Draining,
+    /// The peer is being told of the close.
+    Closing,
+    /// The owner hears of it after the pieces that have arrived.
+    Ended(Status),
+}
+
+/// What a connection wants to hear from its peer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Need {
+    Nothing,
+    SignOfLife,
+    Answer,
+}
+
+pub struct Connection {
+    pub phase: Phase,
+    pub route: Route,
+    /// The peer's name for the connection.
+    pub remote: Id,
+    pub sender: Sender,
+    pub receiver: Receiver,
+    /// Set while a worker polls it.
+    pub cookie: Option<u64>,
+    /// Whether somebody will call [`super::Hub::close`] for it.
+    pub is_owned: bool,
+    pub is_watched: bool,
+    mid_message: bool,
+    /// What held the owner's last send or flush up, and whether it sleeps until that changes.
+    lacked_room: bool,
+    was_staged: bool,
+    pub sleeps: bool,
+    /// Whether, since the last review, anything has come, and anything new.
+    pub heard: bool,
+    pub advanced: bool,
+    need: Need,
+    quiet_since: Duration,
+    unanswered: u32,
+    interval: Duration,
+    next_probe: Duration,
+    /// Its places in the hub's lists.
+    pub alarm: Option<Duration>,
+    pub in_review: bool,
+    pub in_pending: bool,
+    pub in_ready: bool,
+}
+
+fn data(
+    (to, route): (Id, Route),
+    receiver: &mut Receiver,
+    wire: &mut impl Wire,
+) -> impl FnMut(Transmission<'_>) -> bool {
+    move |Transmission { number, serial, urgent, piece }| {
+        let body = Body::Data { receipt: receiver.receipt(), number, serial, urgent, piece };
+        Packet::To(to, body).send(route, wire).then(|| receiver.on_told()).is_some()
+    }
+}
+
+impl Connection {
+    pub fn new(opening: Opening, route: Route, remote: Id) -> Self {
+        Self {
+            phase: Phase::Opening(Box::new(opening)),
+            route,
+            remote,
+            sender: Sender::new(),
+            receiver: Receiver::new(),
+            cookie: None,
+            is_owned: false,
+            is_watched: false,
+            mid_message: false,
+            lacked_room: false,
+            was_staged: false,
+            sleeps: false,
+            heard: false,
+            advanced: false,
+            need: Need::Nothing,
+            quiet_since: Duration::ZERO,
+            unanswered: 0,
+            interval: TICK,
+            next_probe: Duration::ZERO,
+            alarm: None,
+            in_review: false,
+            in_pending: false,
+            in_ready: false,
+        }
+    }
+
+    pub fn say(&self, body: Body<'_>, wire: &mut impl Wire) -> bool {
+        Packet::To(self.remote, body).send(self.route, wire)
+    }
+
+    pub fn acknowledge(&mut self, urgent: bool, wire: &mut impl Wire) -> bool {
+        let (receipt, (echo, held)) = (self.receiver.receipt(), self.receiver.report());
+        let sent = self.say(Body::Ack { receipt, echo, held, urgent }, wire);
+        if sent {
+            self.receiver.on_told();
+            self.receiver.urgent = false;
+        }
+        sent
+    }
+
+    /// Sends all that is due. False if the wire had no room for some of it.
+    #[inline]
+    pub fn transmit(&mut self, wire: &mut impl Wire) -> bool {
+        if !matches!(self.phase, Phase::Open | Phase::Draining) {
+            return true;
+        }
+        let is_done =
+            self.sender.transmit(data((self.remote, self.route), &mut self.receiver, wire))
+                && (!self.receiver.is_receipt_due() || self.acknowledge(false, wire));
+        if matches!(self.phase, Phase::Draining) && self.sender.is_empty() {
+            (self.phase, self.need) = (Phase::Closing, Need::Nothing);
+            self.say(Body::Close, wire);
+        }
+        is_done
+    }
+
+    /// Queues a message of one piece, if that would leave at once.
+    #[inline]
+    pub fn push_short(&mut self, id: u8, parts: [&[u8]; 3], pool: &mut Pool) -> bool {
+        let length: usize = parts.iter().map(|part| part.len()).sum();
+        let fits = DATA_HEAD + WHOLE_PREFIX + length <= self.route.mtu;
+        if !(fits && matches!(self.phase, Phase::Open) && self.sender.is_clear()) {
+            return false;
+        }
+        let mut piece = pool.take();
+        begin_message(&mut piece, id, 0);
+        parts.iter().for_each(|part| piece.extend_from_slice(part));
+        self.sender.push(piece);
+        true
+    }
+
+    /// Takes as much of a message as the receiver has room for.
+    pub fn send(
+        &mut self,
+        (id, header, payload): (u8, &[u8], &mut impl Gather),
+        pool: &mut Pool,
+        wire: &mut impl Wire,
+    ) -> Sent {
+        let most = self.route.mtu - DATA_HEAD;
+        self.lacked_room = true;
+        while self.lacked_room {
+            if !(matches!(self.phase, Phase::Open) && self.sender.has_room()) {
+                return Sent::Blocked;
+            }
+            let mut piece = pool.take();
+            if !self.mid_message {
+                let length = header.len() + payload.remaining();
+                let is_whole = WHOLE_PREFIX + length <= most;
+                begin_message(
+                    &mut piece,
+                    id,
+                    if is_whole { 0 } else { FIRST_PREFIX + length - most },
+                );
+                piece.extend_from_slice(header);
+            }
+            let length = payload.remaining().min(most - piece.len());
+            payload.drain(length, |bytes| piece.extend_from_slice(bytes));
+            self.sender.push(piece);
+            self.transmit(wire);
+            self.mid_message = payload.remaining() > 0;
+            self.lacked_room = self.mid_message;
+        }
+        if self.flush() { Sent::Done } else { Sent::Staged }
+    }
+
+    pub fn is_mid_message(&self) -> bool {
+        self.mid_message
+    }
+
+    /// Whether all that was taken has left.
+    pub fn flush(&mut self) -> bool {
+        self.was_staged = !self.sender.is_flushed();
+        !self.was_staged
+    }
+
+    /// Whether what held the owner up has changed.
+    pub fn can_go_on(&self) -> bool {
+        matches!(self.phase, Phase::Open)
+            && (self.lacked_room && self.sender.has_room()
+                || self.was_staged && self.sender.is_flushed())
+    }
+
+    fn need(&self, keeps_alive: bool) -> Need {
+        match self.phase {
+            Phase::Ended(_) => Need::Nothing,
+            Phase::Open if self.sender.is_empty() && self.sender.has_room() => {
+                let watches = self.is_watched || self.receiver.is_mid_message();
+                if watches && keeps_alive { Need::SignOfLife } else { Need::Nothing }
+            }
+            _ => Need::Answer,
+        }
+    }
+
+    /// Sends a late receipt or a probe, or ends the connection. Returns when to be called again,
+    /// if nothing happens before.
+    pub fn review(
+        &mut self,
+        now: Duration,
+        Patience { timeout, keepalive }: Patience,
+        wire: &mut impl Wire,
+    ) -> Option<Duration> {
+        if matches!(self.phase, Phase::Open | Phase::Draining) && self.receiver.owes_receipt() {
+            self.acknowledge(false, wire);
+        }
+        let (need, heard) = (self.need(keepalive.is_some()), mem::take(&mut self.heard));
+        let (before, is_closing) =
+            (mem::replace(&mut self.need, need), matches!(self.phase, Phase::Closing));
+        if heard && !is_closing || before == Need::Nothing {
+            (self.quiet_since, self.unanswered) = (now, 0);
+        }
+        let slowest = if is_closing { TICK } else { TICK.max(timeout / PROBES_PER_TIMEOUT) };
+        if mem::take(&mut self.advanced) || need != before || heard && need == Need::SignOfLife {
+            self.interval = keepalive.filter(|_| need == Need::SignOfLife).unwrap_or(TICK);
+        } else if need == Need::Nothing || now < self.next_probe {
+            return (need != Need::Nothing).then_some(self.next_probe);
+        } else if self.unanswered >= LEAST_PROBES
+            && (is_closing || now - self.quiet_since >= timeout)
+        {
+            self.phase = Phase::Ended(Status::ENDPOINT_TIMEOUT);
+            return None;
+        } else {
+            self.probe(wire);
+            self.unanswered += 1;
+            self.interval = slowest.min(2 * self.interval);
+        }
+        self.next_probe = now + self.interval;
+        (need != Need::Nothing).then_some(self.next_probe)
+    }
+
+    fn probe(&mut self, wire: &mut impl Wire) {
+        match &self.phase {
+            Phase::Opening(opening) => opening.repeat(self, wire),
+            Phase::Closing => _ = self.say(Body::Close, wire),
+            _ if self.sender.is_empty() => _ = self.acknowledge(true, wire),
+            _ => self.sender.probe(data((self.remote, self.route), &mut self.receiver, wire)),
+        }
+    }
+}

@@ -1,0 +1,279 @@
+//! The queue pair and its connections, which the worker and the service thread take turns to drive.
+//!
+//! While the worker polls, the service thread only tells it the time, and takes no lock. After a
+//! tick without a poll it takes over, and sleeps on the completion channel.
+
+use std::{
+    collections::HashMap,
+    future::poll_fn,
+    mem,
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicBool, Ordering::*},
+    },
+    task::Poll,
+    time::{Duration, Instant},
+};
+
+use ucs::{
+    Result, Status,
+    os::{
+        host,
+        service::{self, Nudge, Task, lock},
+    },
+};
+
+use super::{
+    datagrams::{Datagrams, Outlet},
+    protocol::{Change, Hub, Id, Patience, TICK},
+};
+use crate::{
+    Event, Notice, Peer, Purpose, Worker,
+    ib::{Cq, Path},
+    registry::UD_VERBS,
+};
+
+/// The most batches that the service thread takes before its other tasks get a turn.
+const BATCHES: usize = 16;
+
+/// A connection that nobody polls yet. Dropping it closes it.
+pub struct Connection {
+    /// The station's worker may hold this in its mailbox.
+    pub(super) station: Weak<Station>,
+    pub(super) id: Id,
+    pub(super) lingers: bool,
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        if let Some(station) = self.station.upgrade() {
+            station.drive(|engine| {
+                engine.dials.remove(&self.id);
+                engine.hub.close(self.id, self.lingers);
+                engine.hub.transmit(&mut engine.datagrams.outlet);
+            });
+        }
+    }
+}
+
+struct Engine {
+    hub: Hub,
+    datagrams: Datagrams,
+    is_broken: bool,
+    /// Each dial's task, and its result once there is one.
+    dials: HashMap<Id, (Nudge, Option<Result<bool, Status>>)>,
+    /// The service thread's task, and whether it has no near timer.
+    task: Option<Nudge>,
+    is_dormant: bool,
+    next_tick: Option<Duration>,
+}
+
+pub struct Station {
+    engine: Mutex<Engine>,
+    worker: Arc<Worker>,
+    cq: Arc<Cq>,
+    epoch: Instant,
+    /// Whether the worker has polled since the service thread last looked.
+    polled: AtomicBool,
+    tick_is_due: AtomicBool,
+    worker_sleeps: AtomicBool,
+    /// Whether a completion's event wakes the service thread.
+    watches_channel: AtomicBool,
+}
+
+impl Station {
+    /// The task is the service thread's part.
+    pub fn start(worker: &Arc<Worker>, path: &Arc<Path>) -> Result<(Arc<Self>, Task)> {
+        let (datagrams, settings) = (Datagrams::new(worker, path)?, &worker.settings.rdma);
+        let patience =
+            Patience { timeout: settings.ud_timeout, keepalive: settings.keepalive_interval };
+        let seed = u128::from_ne_bytes(host::random()?);
+        let station = Arc::new(Self {
+            cq: datagrams.cq().clone(),
+            engine: Mutex::new(Engine {
+                hub: Hub::new(worker.identity, datagrams.address(), patience, seed),
+                datagrams,
+                is_broken: false,
+                dials: HashMap::new(),
+                task: None,
+                is_dormant: false,
+                next_tick: None,
+            }),
+            worker: worker.clone(),
+            epoch: Instant::now(),
+            polled: false.into(),
+            tick_is_due: false.into(),
+            worker_sleeps: false.into(),
+            watches_channel: false.into(),
+        });
+        Ok((station.clone(), service::spawn(station.serve())?))
+    }
+
+    /// Whatever `work` leaves to be done later is done, with or without the worker.
+    #[inline]
+    fn drive<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T {
+        let mut engine = lock(&self.engine);
+        let result = work(&mut engine);
+        if engine.is_dormant && engine.hub.is_busy() {
+            engine.is_dormant = false;
+            engine.task.inspect(|task| task.send());
+        }
+        result
+    }
+
+    #[inline]
+    pub fn with<T>(&self, work: impl FnOnce(&mut Hub, &mut Outlet) -> T) -> T {
+        self.drive(|engine| work(&mut engine.hub, &mut engine.datagrams.outlet))
+    }
+
+    /// Takes a batch of packets, and with `ticks` runs the timers. True if more may be waiting.
+    #[inline]
+    fn turn(self: &Arc<Self>, engine: &mut Engine, ticks: bool) -> bool {
+        let Engine { hub, datagrams, .. } = engine;
+        let polled = datagrams.poll(|bytes, outlet| _ = hub.receive(bytes, outlet));
+        if let Err(error) = &polled
+            && !mem::replace(&mut engine.is_broken, true)
+        {
+            ucs::error!("the queue pair of ud_verbs has failed: {error}");
+            hub.fail(Status::CONNECTION_RESET);
+        }
+        hub.transmit(&mut datagrams.outlet);
+        if ticks {
+            hub.tick(self.epoch.elapsed(), &mut datagrams.outlet);
+        }
+        for change in hub.take_changes() {
+            match change {
+                Change::Dialed { id, result } => {
+                    if let Some((task, outcome)) = engine.dials.get_mut(&id) {
+                        *outcome = Some(result);
+                        task.send();
+                    }
+                }
+                Change::Accepted { id, peer, purpose } => {
+                    let connection = crate::Connection::Ud(self.connection(id));
+                    self.worker.post(Notice::Accepted { peer, purpose, connection });
+                }
+            }
+        }
+        // Another thread may be the one that polls.
+        if self.worker_sleeps.load(Relaxed) && hub.take_news() {
+            self.worker_sleeps.store(false, Relaxed);
+            self.worker.wake();
+        }
+        polled.unwrap_or(false)
+    }
+
+    fn connection(self: &Arc<Self>, id: Id) -> Connection {
+        Connection { station: Arc::downgrade(self), id, lingers: true }
+    }
+
+    /// The worker's poll. `is_wanted` is cleared once no connection is attached.
+    #[inline]
+    pub fn poll<'a>(
+        self: &Arc<Self>,
+        store: &'a mut Vec<u8>,
+        is_wanted: &mut bool,
+    ) -> Option<Event<'a>> {
+        self.polled.store(true, Relaxed);
+        self.drive(|engine| {
+            let ticks = self.tick_is_due.load(Relaxed) && self.tick_is_due.swap(false, Relaxed);
+            if ticks || !engine.hub.has_event() {
+                self.turn(engine, ticks);
+                *is_wanted = engine.hub.has_attached();
+            }
+            engine.hub.next_event(store)
+        })
+    }
+
+    /// Has the service thread wake the worker. False if there is news already.
+    pub fn arm(self: &Arc<Self>) -> bool {
+        self.drive(|engine| {
+            self.worker_sleeps.store(false, Relaxed);
+            let may_sleep = self.cq.arm() && !self.turn(engine, false) && !engine.hub.take_news();
+            self.worker_sleeps.store(may_sleep, SeqCst);
+            if may_sleep && !self.watches_channel.load(SeqCst) {
+                engine.task.inspect(|task| task.send());
+            }
+            may_sleep
+        })
+    }
+
+    /// The service thread's turn. Returns the time of the next, if no completion comes before.
+    fn attend(self: &Arc<Self>, now: Duration) -> Option<Duration> {
+        let engine = &mut *lock(&self.engine);
+        self.cq.arm();
+        let mut ticks = engine.next_tick.take_if(|at| *at <= now).is_some();
+        let is_behind = (0..BATCHES).all(|_| self.turn(engine, mem::take(&mut ticks)));
+        engine.next_tick = engine.next_tick.into_iter().chain(engine.hub.next_tick(now)).min();
+        (engine.task, engine.is_dormant) = (Some(Nudge::current()), !engine.hub.is_busy());
+        if is_behind { Some(now) } else { engine.next_tick }
+    }
+
+    async fn serve(self: Arc<Self>) {
+        let Some(channel) = self.cq.event_fd() else { return };
+        poll_fn(|_| {
+            let now = self.epoch.elapsed();
+            let next = if self.polled.swap(false, Relaxed) && !self.worker_sleeps.load(SeqCst) {
+                self.tick_is_due.store(true, Relaxed);
+                self.watches_channel.store(false, SeqCst);
+                // A worker that has lain down meanwhile has not seen that.
+                Some(if self.worker_sleeps.load(SeqCst) { now } else { now + TICK })
+            } else {
+                self.watches_channel.store(true, SeqCst);
+                let next = self.attend(now);
+                service::poll_again_when_readable(channel).map_or(Some(now + TICK), |()| next)
+            };
+            if next.is_some_and(|next| service::has_passed(self.epoch + next)) {
+                Nudge::current().send();
+            }
+            Poll::Pending
+        })
+        .await
+    }
+
+    pub async fn dial(self: Arc<Self>, peer: &Peer, purpose: Purpose) -> Result<Connection> {
+        let target = (peer.identity, peer.port(&UD_VERBS)?);
+        let id = self.drive(|engine| {
+            if engine.is_broken {
+                return Err(Status::UNREACHABLE.because("its queue pair has failed"));
+            }
+            let id = engine.hub.dial(target, purpose, &mut engine.datagrams.outlet)?;
+            engine.dials.insert(id, (Nudge::current(), None));
+            Ok(id)
+        })?;
+        let connection = self.connection(id);
+        let outcome = poll_fn(|_| {
+            let outcome = lock(&self.engine).dials.get(&id).and_then(|(_, outcome)| *outcome);
+            outcome.map_or(Poll::Pending, Poll::Ready)
+        });
+        match service::timeout(self.worker.settings.connect_timeout, outcome).await {
+            Some(Ok(crossed)) => {
+                if crossed {
+                    service::sleep(crate::handshake::CROSSING).await;
+                }
+                Ok(connection)
+            }
+            _ => Err(Status::UNREACHABLE.because(
+                "no answer: the peer has gone, the address's secret is wrong, or its first RDMA \
+                 port is on another fabric than ours (see UCX_NET_DEVICES)",
+            )),
+        }
+    }
+
+    /// Closes every connection, and waits until the peers have what was sent.
+    pub fn finish(self: &Arc<Self>) {
+        let (start, limit) = (Instant::now(), self.worker.settings.rdma.ud_timeout);
+        self.with(|hub, _| hub.shut());
+        while self.drive(|engine| {
+            self.turn(engine, false);
+            engine.hub.is_closing()
+        }) {
+            if start.elapsed() >= limit {
+                return ucs::warn!(
+                    "a peer has acknowledged nothing for {limit:?} (UCX_UD_TIMEOUT), so its last messages may be lost"
+                );
+            }
+            std::thread::sleep(TICK / 50);
+        }
+    }
+}
