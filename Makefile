@@ -22,27 +22,49 @@ PYTEST := $(TOOLS)/pytest compat-tests
 # The tree, as it lies under both build/ and PREFIX.
 CORE := lib/librucx.so.0
 FILTERS := $(foreach name,ucp uct ucs ucm ucs_signal,lib/lib$(name).so.0)
-PROGRAMS := $(if $(wildcard src/tools),bin/rucx)
-LINKS := $(FILTERS:.0=)
+PROGRAMS := bin/rucx libexec/rucx/perftest
+LINKS := $(FILTERS:.0=) bin/ucx_info bin/ucx_perftest
+COMMANDS := rucx ucx_info ucx_perftest
+MANUALS := $(patsubst %,share/man/man1/%.1,$(COMMANDS) $(addprefix rucx-,run doctor wheel info perftest)) \
+           $(COMMANDS:%=share/bash-completion/completions/%) $(COMMANDS:%=share/zsh/site-functions/_%) \
+           $(COMMANDS:%=share/fish/vendor_completions.d/%.fish)
 DATA := $(shell find include -name '*.h') $(addprefix lib/,$(wildcard pkgconfig/*.pc)) \
-        $(patsubst pkgconfig/cmake/%,lib/cmake/ucx/%,$(wildcard pkgconfig/cmake/*))
+        $(patsubst pkgconfig/cmake/%,lib/cmake/ucx/%,$(wildcard pkgconfig/cmake/*)) $(MANUALS)
 TREE := $(CORE) $(FILTERS) $(PROGRAMS) $(LINKS) $(DATA)
 
 .DELETE_ON_ERROR:
-.PHONY: all cargo-build install uninstall dist demo headers docs lint test soak test-mpi4py \
+.PHONY: all cargo-build install uninstall dist tarball deb check-aarch64 demo headers docs lint test soak test-mpi4py \
         bench microbench fuzz clean help clients tools cbindgen
 
 all: $(TREE:%=build/%) ## Build the libraries, headers and tools into build/
 
 cargo-build:
-	$(CARGO) build --profile $(PROFILE) -p rucx-capi $(PROGRAMS:bin/%=-p %)
+	$(CARGO) build --profile $(PROFILE) -p rucx-capi -p rucx
 
 # `install -C` leaves an unchanged file alone, and never writes into one that a process has mapped.
 build/$(CORE): cargo-build
 	@install -CD $(ARTIFACTS)/librucx.so $@
 
-build/bin/%: cargo-build
-	@install -CD $(ARTIFACTS)/$* $@
+build/bin/rucx: cargo-build
+	@install -CD $(ARTIFACTS)/rucx $@
+
+build/bin/ucx_info build/bin/ucx_perftest: | build/bin/rucx
+	@ln -sf rucx $@
+
+# One run writes them all, so the others follow the first.
+build/$(firstword $(MANUALS)): build/bin/rucx
+	@$< manuals build/share
+
+$(filter-out build/$(firstword $(MANUALS)),$(MANUALS:%=build/%)): build/$(firstword $(MANUALS)) ;
+
+# ucx_perftest measures with the loops of the benchmarks, optimised in every profile.
+PERFTEST := $(patsubst %,benches/c/%.c,basics payload traffic link channels rma) \
+            $(wildcard benches/c/perftest/*.c)
+build/libexec/rucx/perftest: $(PERFTEST) $(wildcard benches/c/*.h benches/c/perftest/*.h) \
+                             | $(addprefix build/,$(FILTERS) $(FILTERS:.0=))
+	@mkdir -p $(@D)
+	@$(CC) -std=gnu11 -D_GNU_SOURCE -DTEAM_THREADS -O3 -Wall -pthread -Iinclude $(PERFTEST) -o $@ \
+	    -Lbuild/lib -lucp -luct -lucs -Wl,--enable-new-dtags,-rpath,'$$ORIGIN/../../lib'
 
 # Each library needs those below it, as in UCX.
 build/lib/libucs.so.0: build/lib/libucm.so.0
@@ -51,7 +73,7 @@ build/lib/libucp.so.0: build/lib/libuct.so.0 build/lib/libucs.so.0 build/lib/lib
 $(FILTERS:%=build/%): build/$(CORE) capi/tools/link-filter
 	@capi/tools/link-filter $@ build/$(CORE) $(filter build/lib/libuc%,$^)
 
-$(LINKS:%=build/%): | build/$(CORE)
+$(FILTERS:%.0=build/%): | build/$(CORE)
 	@ln -sf $(@F).0 $@
 
 build/include/%: include/%
@@ -69,7 +91,7 @@ install: $(if $(SUDO_USER),,all) ## Install under PREFIX (default /usr/local), s
 	    test -e build/$$file || { echo "build/$$file is missing; run make first" >&2; exit 1; }; done
 	@set -e; for file in $(CORE) $(FILTERS) $(PROGRAMS); do install -D build/$$file $(DEST)/$$file; done
 	@set -e; for file in $(DATA); do install -D -m 644 build/$$file $(DEST)/$$file; done
-	@set -e; for link in $(LINKS); do ln -sf $${link##*/}.0 $(DEST)/$$link; done
+	@set -e; for link in $(LINKS); do ln -sf $$(readlink build/$$link) $(DEST)/$$link; done
 	@printf 'Installed rucx %s in %s\n' $(VERSION) $(DEST)
 
 uninstall: ## Remove what install wrote, and the directories that this leaves empty
@@ -77,7 +99,15 @@ uninstall: ## Remove what install wrote, and the directories that this leaves em
 	@cd $(DEST) && rm -f $(TREE) && for directory in $(sort $(dir $(TREE))); do \
 	    test ! -d $$directory || rmdir -p --ignore-fail-on-non-empty $$directory; done
 
-dist: ## Pack the committed source into dist/
+dist: tarball deb ## Pack the committed source, and a Debian package of the build, into dist/
+
+deb: all
+	@set -e; command -v dpkg-deb >/dev/null || { echo "No .deb: dpkg-deb is not installed"; exit; }; \
+	    stage=$$(mktemp -d); trap 'rm -rf "$$stage"' EXIT; mkdir -p dist; \
+	    $(MAKE) --no-print-directory --assume-old=all install DESTDIR="$$stage" PREFIX=/usr/lib/rucx >/dev/null; \
+	    packaging/deb "$$stage" /usr/lib/rucx $(VERSION) "$$PWD/dist"
+
+tarball:
 	@mkdir -p dist
 	git archive --prefix=rucx-$(VERSION)/ -o dist/rucx-$(VERSION).tar.gz HEAD
 
@@ -90,7 +120,14 @@ headers: cbindgen ## Regenerate include/ from capi/
 docs: clients ## Regenerate docs/functions.md
 	python3 capi/tools/functions.py "$$RUCX_CLIENTS"
 
-lint: tools ## Check formatting, lints and types
+# Nothing is linked, so the host's compiler will do for the C shim.
+ARM := aarch64-unknown-linux-gnu
+check-aarch64: ## Type-check for 64-bit Arm, if Rust's library for it is installed
+	@if test -d "$$(rustc $$RUSTFLAGS --print target-libdir --target $(ARM))"; then \
+	    TARGET_CC="$(CC)" TARGET_AR=ar $(CARGO) check --locked --workspace --all-targets --target $(ARM); \
+	else echo "Skipping the check for Arm: run rustup target add $(ARM)"; fi
+
+lint: tools check-aarch64 ## Check formatting, lints and types
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	$(CARGO) fmt --manifest-path fuzz/Cargo.toml --check

@@ -100,6 +100,8 @@ def test_uninstall_removes_what_install_wrote_and_nothing_else(tmp_path):
     install(f"PREFIX={prefix}")
     install(f"PREFIX={prefix}")
     assert set(contents(prefix / "include")) == set(contents(REPO / "include"))
+    assert set(contents(prefix / "share")) == set(contents(REPO / "build/share"))
+    assert "1.22.0" in run([prefix / "bin/ucx_info", "-v"]).stdout
     make("uninstall", f"PREFIX={prefix}")
     assert contents(prefix) == before
 
@@ -111,6 +113,32 @@ def test_uninstall_leaves_a_stock_ucx_alone(tmp_path):
     assert (tmp_path / "lib/libucp.so.0").exists()
 
 
+def test_the_deb_installs_beside_debians_ucx(tmp_path, net, loader_log):
+    """dpkg works on an empty root, with a copy of this machine's record of who owns which file."""
+    dpkg, record = tool("dpkg"), Path("/var/lib/dpkg")
+    stock = run([dpkg, "--listfiles", "libucx0", "libucx-dev"], check=False)
+    if stock.returncode != 0:
+        unavailable("Debian's libucx-dev is not installed")
+    require(REPO / "build/lib/librucx.so.0", "make")
+    make("--assume-old=all", "deb")
+    package = max((REPO / "dist").glob("rucx_*.deb"), key=lambda path: path.stat().st_mtime)
+    root = tmp_path / "root"
+    (root / "var/lib/dpkg/info").mkdir(parents=True)
+    for file in [record / "status", record / "info/format", *record.glob("info/*.list")]:
+        shutil.copy(file, root / file.relative_to("/"))
+    in_root = [dpkg, f"--root={root}", "--log=/dev/null", "--force-not-root", "--force-bad-path"]
+    run([*in_root, "--no-triggers", "--install", package])
+
+    files = [path for path in (root / "usr").rglob("*") if not path.is_dir()]
+    assert all(path.exists() and "rucx" in str(path.relative_to(root)) for path in files)
+    assert (root / "usr/share/man/man1/rucx.1") in files
+    command = [root / "usr/bin/rucx", "perftest", "-l", "-t", "tag_lat", "-n", 10]
+    assert "Final:" in net.run(command, env=loader_log.env).stdout
+    loader_log.assert_only(Library("rucx", root / "usr/lib/rucx"))
+    run([*in_root, "--no-triggers", "--purge", "rucx"])
+    assert not any(path.is_symlink() or path.exists() for path in files)
+
+
 @pytest.fixture(scope="module")
 def target(tmp_path_factory):
     """One target directory for both builds, so that the dependencies compile once."""
@@ -120,7 +148,7 @@ def target(tmp_path_factory):
 
 
 def from_tarball(source):
-    make("dist")
+    make("tarball")
     tarball = max((REPO / "dist").glob("rucx-*.tar.gz"), key=lambda path: path.stat().st_mtime)
     source.mkdir()
     # With fresh times, cargo cannot mistake the other build's output for this one's.

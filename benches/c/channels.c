@@ -1,4 +1,6 @@
 /* UCP's two-sided interfaces as channels. */
+#include <stdlib.h>
+
 #include "link.h"
 #include "payload.h"
 #include "ucp_cases.h"
@@ -17,37 +19,58 @@ static void recv_ack(void)
     link_wait();
 }
 
-/* Tag messages, of any datatype. */
+/* What a channel sends and receives, of any datatype. */
 
-static struct {
-    void *out, *in;
+struct channel_options channel_options;
+
+static PER_THREAD struct side {
+    void *buffer;
     size_t count;
-    ucp_request_param_t send, recv;
-} tagged;
+    ucp_request_param_t param;
+} out, in;
 
-static void describe(void *out, void *in, size_t count, ucp_datatype_t datatype)
+static void set_datatype(struct side *side, void *buffer, size_t count, ucp_datatype_t datatype)
 {
-    tagged = (typeof(tagged)){out, in, count, send_param, payload_recv_param};
-    tagged.send.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
-    tagged.recv.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
-    tagged.send.datatype = tagged.recv.datatype = datatype;
+    side->buffer = buffer;
+    side->count = count;
+    side->param.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
+    side->param.datatype = datatype;
 }
 
-static void open_contiguous(void)
+/* Turns a contiguous side into a list of `count` parts: even ones, or those of the options. */
+static void split(struct side *side, size_t count)
 {
-    tagged =
-        (typeof(tagged)){payload.out, payload.in, payload.size, send_param, payload_recv_param};
+    static PER_THREAD ucp_dt_iov_t *lists[2];
+    ucp_dt_iov_t **list = &lists[side == &in];
+    if (!(*list = reallocarray(*list, count, sizeof **list))) die("no memory for a list");
+    char *at = side->buffer;
+    for (size_t part = 0; part < count; part++) {
+        size_t even = payload.size * (part + 1) / count - payload.size * part / count;
+        size_t length = channel_options.parts ? channel_options.parts[part] : even;
+        (*list)[part] = (ucp_dt_iov_t){at, length};
+        at += channel_options.stride ?: length;
+    }
+    set_datatype(side, *list, count, ucp_dt_make_iov());
 }
+
+static void open_sides(ucp_request_param_t recv_param)
+{
+    size_t span = channel_options.stride * channel_options.part_count ?: payload.size;
+    out = (struct side){payload.out, payload.size, link_param(send_param, payload.out, span)};
+    in = (struct side){payload.in, payload.size, link_param(recv_param, payload.in, span)};
+    if (channel_options.iov_out) split(&out, channel_options.part_count);
+    if (channel_options.iov_in) split(&in, channel_options.part_count);
+}
+
+/* Tag messages. */
+
+static void open_tagged(void) { open_sides(payload_recv_param); }
 
 static void open_iov(void)
 {
-    static ucp_dt_iov_t out[IOV_PARTS], in[IOV_PARTS];
-    for (size_t part = 0; part < IOV_PARTS; part++) {
-        size_t from = payload.size * part / IOV_PARTS, to = payload.size * (part + 1) / IOV_PARTS;
-        out[part] = (ucp_dt_iov_t){payload.out + from, to - from};
-        in[part] = (ucp_dt_iov_t){payload.in + from, to - from};
-    }
-    describe(out, in, IOV_PARTS, ucp_dt_make_iov());
+    open_tagged();
+    split(&out, IOV_PARTS);
+    split(&in, IOV_PARTS);
 }
 
 static void *start_pack(void *unused, const void *buffer, size_t count) { return (void *)buffer; }
@@ -74,21 +97,42 @@ static void open_generic(void)
                                              pack,       unpack,       finish};
     static ucp_datatype_t datatype;
     if (!datatype) check(ucp_dt_create_generic(&ops, NULL, &datatype), "ucp_dt_create_generic");
-    describe(payload.out, payload.in, 1, datatype);
+    open_tagged();
+    set_datatype(&out, payload.out, 1, datatype);
+    set_datatype(&in, payload.in, 1, datatype);
 }
 
 static void tag_send(void)
 {
-    track_send(ucp_tag_send_nbx(partner, tagged.out, tagged.count, DATA_TAG, &tagged.send));
+    track_send(ucp_tag_send_nbx(partner, out.buffer, out.count, DATA_TAG, &out.param));
+}
+
+void tag_send_sync(void)
+{
+    track_send(ucp_tag_send_sync_nbx(partner, out.buffer, out.count, DATA_TAG, &out.param));
 }
 
 static void tag_recv(void)
 {
-    track_recv(ucp_tag_recv_nbx(worker, tagged.in, tagged.count, DATA_TAG, ALL_BITS, &tagged.recv));
+    track_recv(ucp_tag_recv_nbx(worker, in.buffer, in.count, DATA_TAG, ALL_BITS, &in.param));
 }
 
-const struct channel tag_channel = {open_contiguous, tag_send, tag_recv,
-                                    link_wait,       send_ack, recv_ack};
+/* Only the sender of a stream is sent acknowledgements, so these match nothing but data. */
+void tag_recv_any(void)
+{
+    track_recv(ucp_tag_recv_nbx(worker, in.buffer, in.count, 0, 0, &in.param));
+}
+
+void tag_recv_probed(void)
+{
+    ucp_tag_t mask = channel_options.any_tag ? 0 : ALL_BITS;
+    ucp_tag_recv_info_t info;
+    ucp_tag_message_h message;
+    while (!(message = ucp_tag_probe_nb(worker, DATA_TAG, mask, 1, &info))) link_step();
+    track_recv(ucp_tag_msg_recv_nbx(worker, in.buffer, in.count, message, &in.param));
+}
+
+const struct channel tag_channel = {open_tagged, tag_send, tag_recv, link_wait, send_ack, recv_ack};
 const struct channel iov_channel = {open_iov, tag_send, tag_recv, link_wait, send_ack, recv_ack};
 const struct channel generic_channel = {open_generic, tag_send, tag_recv,
                                         link_wait,    send_ack, recv_ack};
@@ -104,23 +148,28 @@ static void on_bytes(void *request, ucs_status_t status, size_t length, void *un
 static ucs_status_t on_message(void *unused, const void *header, size_t header_length, void *data,
                                size_t length, const ucp_am_recv_param_t *param)
 {
-    static const ucp_request_param_t fetch = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK |
-                                                              UCP_OP_ATTR_FLAG_NO_IMM_CMPL,
-                                              .cb.recv_am = on_bytes};
     if (length != payload.size) die("received %zu bytes of %zu", length, payload.size);
     if (param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) {
-        ucs_status_ptr_t request = ucp_am_recv_data_nbx(worker, data, payload.in, length, &fetch);
+        ucs_status_ptr_t request =
+            ucp_am_recv_data_nbx(worker, data, in.buffer, in.count, &in.param);
         if (!UCS_PTR_IS_PTR(request)) die("ucp_am_recv_data_nbx returned no request");
         return UCS_INPROGRESS;
     }
-    memcpy(payload.in, data, length);
-    payload_arrived(length);
+    if (!channel_options.in_place) data = memcpy(payload.in, data, length);
+    payload_arrived_at(data, length);
     pending.recvs--;
     return UCS_OK;
 }
 
+static PER_THREAD void *am_header;
+
 static void open_am(void)
 {
+    open_sides((ucp_request_param_t){
+        .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FLAG_NO_IMM_CMPL,
+        .cb.recv_am = on_bytes});
+    if (channel_options.header && !(am_header = calloc(1, channel_options.header)))
+        die("no memory for a header");
     ucp_am_handler_param_t handler = {.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID |
                                                     UCP_AM_HANDLER_PARAM_FIELD_CB,
                                       .id = AM_ID,
@@ -130,32 +179,55 @@ static void open_am(void)
 
 static void am_send(void)
 {
-    track_send(ucp_am_send_nbx(partner, AM_ID, NULL, 0, payload.out, payload.size, &send_param));
+    track_send(ucp_am_send_nbx(partner, AM_ID, am_header, channel_options.header, out.buffer,
+                               out.count, &out.param));
 }
 
 static void am_expect(void) { pending.recvs++; }
 
 const struct channel am_channel = {open_am, am_send, am_expect, link_wait, send_ack, recv_ack};
 
+static void open_stream(void)
+{
+    open_sides(
+        (ucp_request_param_t){.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_FLAGS,
+                              .flags = UCP_STREAM_RECV_FLAG_WAITALL,
+                              .cb.recv_stream = on_bytes});
+}
+
 static void stream_send(void)
 {
-    track_send(ucp_stream_send_nbx(partner, payload.out, payload.size, &send_param));
+    track_send(ucp_stream_send_nbx(partner, out.buffer, out.count, &out.param));
 }
 
 static void stream_recv(void)
 {
-    static const ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK |
-                                                              UCP_OP_ATTR_FIELD_FLAGS,
-                                              .flags = UCP_STREAM_RECV_FLAG_WAITALL,
-                                              .cb.recv_stream = on_bytes};
     size_t length;
     ucs_status_ptr_t request =
-        ucp_stream_recv_nbx(partner, payload.in, payload.size, &length, &param);
+        ucp_stream_recv_nbx(partner, in.buffer, in.count, &length, &in.param);
     if (request == NULL)
         payload_arrived(length);
     else
         track_recv(request);
 }
 
-const struct channel stream_channel = {NULL,      stream_send, stream_recv,
-                                       link_wait, send_ack,    recv_ack};
+/* Takes the library's own buffers, whose bounds need not be those of the messages. */
+void stream_recv_data(void)
+{
+    static PER_THREAD size_t surplus;
+    while (surplus < payload.size) {
+        size_t length;
+        ucs_status_ptr_t data = ucp_stream_recv_data_nb(partner, &length);
+        if (UCS_PTR_IS_ERR(data)) check(UCS_PTR_STATUS(data), "ucp_stream_recv_data_nb");
+        if (data) {
+            surplus += length;
+            ucp_stream_data_release(partner, data);
+        } else {
+            link_step();
+        }
+    }
+    surplus -= payload.size;
+}
+
+const struct channel stream_channel = {open_stream, stream_send, stream_recv,
+                                       link_wait,   send_ack,    recv_ack};

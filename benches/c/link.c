@@ -9,12 +9,13 @@
 
 struct link_options link_options;
 ucp_context_h context;
-ucp_worker_h worker;
-ucp_ep_h partner;
-struct pending pending;
+PER_THREAD ucp_worker_h worker;
+PER_THREAD ucp_ep_h partner;
+PER_THREAD struct pending pending;
 
-static ucp_ep_h endpoints[TEAM_MAX_RANKS];
-static struct pollfd wakeup = {.events = POLLIN};
+static PER_THREAD ucp_ep_h endpoints[TEAM_MAX_RANKS];
+static PER_THREAD ucp_mem_h handles[2];
+static PER_THREAD struct pollfd wakeup = {.events = POLLIN};
 
 static void on_sent(void *request, ucs_status_t status, void *unused)
 {
@@ -53,20 +54,28 @@ const ucp_request_param_t plain_recv_param = {
 
 static void progress(void) { ucp_worker_progress(worker); }
 
+void link_create_context(void)
+{
+    ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES |
+                                         UCP_PARAM_FIELD_TAG_SENDER_MASK |
+                                         UCP_PARAM_FIELD_MT_WORKERS_SHARED,
+                           .features = UCP_FEATURE_TAG | UCP_FEATURE_AM | UCP_FEATURE_STREAM |
+                                       UCP_FEATURE_RMA | UCP_FEATURE_AMO64 |
+                                       link_options.features,
+                           .mt_workers_shared = link_options.threads,
+                           .tag_sender_mask = SOURCE_BITS};
+    if (link_options.sleep) params.features |= UCP_FEATURE_WAKEUP;
+    check(ucp_init(&params, NULL, &context), "ucp_init");
+}
+
 void link_create_worker(void)
 {
     if (worker) die("this case needs a fresh process with --ranks 1");
-    ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_TAG_SENDER_MASK,
-                           .features = UCP_FEATURE_TAG | UCP_FEATURE_AM | UCP_FEATURE_STREAM |
-                                       UCP_FEATURE_RMA | UCP_FEATURE_AMO64 |
-                                       (link_options.sleep ? UCP_FEATURE_WAKEUP : 0),
-                           .tag_sender_mask = SOURCE_BITS};
-    check(ucp_init(&params, NULL, &context), "ucp_init");
-    ucp_worker_params_t worker_params = {
-        .field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
-        .thread_mode = link_options.multi ? UCS_THREAD_MODE_MULTI : UCS_THREAD_MODE_SINGLE};
+    if (!context) link_create_context();
+    ucp_worker_params_t worker_params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+                                         .thread_mode = link_options.thread_mode};
     check(ucp_worker_create(context, &worker_params, &worker), "ucp_worker_create");
-    if (link_options.multi) {
+    if (link_options.thread_mode == UCS_THREAD_MODE_MULTI) {
         ucp_worker_attr_t attr = {.field_mask = UCP_WORKER_ATTR_FIELD_THREAD_MODE};
         check(ucp_worker_query(worker, &attr), "ucp_worker_query");
         if (attr.thread_mode != UCS_THREAD_MODE_MULTI) die("the library has no MULTI worker");
@@ -112,6 +121,22 @@ void link_greet(int rank)
     track_send(ucp_tag_send_nbx(link_ep(rank), NULL, 0, GREETING_TAG | team.rank, &send_param));
 }
 
+ucp_request_param_t link_param(ucp_request_param_t param, void *buffer, size_t length)
+{
+    if (!link_options.handles || length == 0) return param;
+    ucp_mem_h *handle = &handles[buffer == payload.in];
+    ucp_mem_map_params_t map = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS |
+                                              UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                                              UCP_MEM_MAP_PARAM_FIELD_FLAGS,
+                                .address = buffer,
+                                .length = length,
+                                .flags = link_options.map_flags};
+    if (!*handle) check(ucp_mem_map(context, &map, handle), "ucp_mem_map");
+    param.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
+    param.memh = *handle;
+    return param;
+}
+
 static bool busy(void) { return pending.sends > 0 || pending.recvs > 0; }
 
 static void sleep_until_event(void)
@@ -120,6 +145,15 @@ static void sleep_until_event(void)
     if (status == UCS_ERR_BUSY) return;
     check(status, "ucp_worker_arm");
     poll(&wakeup, 1, -1);
+}
+
+void link_step(void)
+{
+    if (ucp_worker_progress(worker)) return;
+    if (link_options.sleep)
+        sleep_until_event();
+    else if (team.crowded)
+        sched_yield();
 }
 
 void link_wait(void)
@@ -149,5 +183,8 @@ void link_close(void)
     }
     team_meet_all();
     ucp_worker_destroy(worker);
-    ucp_cleanup(context);
+    for (int index = 0; index < 2; index++) {
+        if (handles[index]) check(ucp_mem_unmap(context, handles[index]), "ucp_mem_unmap");
+    }
+    if (!link_options.threads) ucp_cleanup(context);
 }

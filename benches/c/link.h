@@ -4,25 +4,29 @@
 
 #include <ucp/api/ucp.h>
 
-#include "team.h"
+#include "check.h"
 
 /* As in MPI, part of a tag names its sender. */
 #define SOURCE_BITS ((ucp_tag_t)0xfffff)
 #define ALL_BITS (~(ucp_tag_t)0)
 
 extern struct link_options {
-    bool multi;       /* A UCS_THREAD_MODE_MULTI worker. */
+    ucs_thread_mode_t thread_mode;
+    uint64_t features; /* Beyond those that every case gets. */
+    unsigned map_flags;
+    bool threads;     /* Other threads have workers of the same context. */
     bool sleep;       /* Wait on the worker's descriptor. */
     bool peer_errors; /* UCP_ERR_HANDLING_MODE_PEER endpoints. */
+    bool handles;     /* Register the payload, and pass its handles to each operation. */
 } link_options;
 
 extern ucp_context_h context;
-extern ucp_worker_h worker;
+extern PER_THREAD ucp_worker_h worker;
 /* The other of ranks 0 and 1. */
-extern ucp_ep_h partner;
+extern PER_THREAD ucp_ep_h partner;
 
 /* Operations in flight. `recvs` is negative while an active message is early. */
-extern struct pending {
+extern PER_THREAD struct pending {
     long sends, recvs;
 } pending;
 
@@ -30,11 +34,6 @@ extern struct pending {
 extern const ucp_request_param_t send_param;
 /* Parameters of a tag receive, into the payload or not, whose request goes to `track_recv`. */
 extern const ucp_request_param_t payload_recv_param, plain_recv_param;
-
-static inline void check(ucs_status_t status, const char *what)
-{
-    if (status != UCS_OK) die("%s: %s", what, ucs_status_string(status));
-}
 
 static inline void track_send(ucs_status_ptr_t request)
 {
@@ -54,6 +53,8 @@ static inline void track_recv(ucs_status_ptr_t request)
 /* The end of every receive callback. */
 void finish_recv(void *request, ucs_status_t status);
 
+void link_create_context(void);
+/* Makes the context too, if there is none. */
 void link_create_worker(void);
 void link_publish_address(void);
 /* A new endpoint to `rank`, which the caller owns. */
@@ -62,8 +63,13 @@ ucp_ep_h link_new_ep(int rank);
 ucp_ep_h link_ep(int rank);
 /* Starts to exchange an empty message with `rank`. */
 void link_greet(int rank);
+/* `param` for operations on `buffer`, which is `payload.out` or `payload.in`. */
+ucp_request_param_t link_param(ucp_request_param_t param, void *buffer, size_t length);
+/* One step of waiting for something other than a request. */
+void link_step(void);
 /* Progresses until `pending` has drained. */
 void link_wait(void);
+/* Ends the context too, unless other threads share it. */
 void link_close(void);
 
 #endif

@@ -4,13 +4,13 @@
 
 enum { PAGE = 4096 };
 
-struct payload payload;
+PER_THREAD struct payload payload;
 
 static uint64_t word_at(size_t index) { return (index + 1) * 0x9e3779b97f4a7c15; }
 
 void payload_open(size_t size)
 {
-    static size_t capacity;
+    static PER_THREAD size_t capacity;
     if (size >= capacity) {
         free(payload.out);
         free(payload.in);

@@ -10,11 +10,12 @@
 
 #include "team.h"
 
-extern struct payload {
+extern PER_THREAD struct payload {
     char *out, *in;
     size_t size;
     uint64_t sent;     /* The stamp in `out`. */
     uint64_t expected; /* The stamp that the next arrival must carry. */
+    bool unchecked;    /* Messages have gaps, so the stamps lie elsewhere. */
 } payload;
 
 void payload_open(size_t size);
@@ -33,19 +34,27 @@ static inline void payload_stamp(char *buffer, uint64_t stamp)
         buffer[0] = stamp;
 }
 
-static inline void payload_check_stamp(const char *buffer, uint64_t stamp)
+static inline bool payload_has_stamp(const char *buffer, uint64_t stamp)
 {
     size_t size = payload.size;
     bool good = size >= 8 ? !memcmp(buffer, &stamp, 8) : size == 0 || buffer[0] == (char)stamp;
     if (size >= 16) good &= !memcmp(buffer + size - 8, &stamp, 8);
-    if (!good) die("a message of %zu bytes lacks stamp %lu", size, (unsigned long)stamp);
+    return good;
 }
 
-/* To be called once for each message that has been received into `in`. */
-static inline void payload_arrived(size_t length)
+static inline void payload_check_stamp(const char *buffer, uint64_t stamp)
+{
+    if (!payload_has_stamp(buffer, stamp) && !payload.unchecked)
+        die("a message of %zu bytes lacks stamp %lu", payload.size, (unsigned long)stamp);
+}
+
+/* To be called once for each message that has arrived. */
+static inline void payload_arrived_at(const char *buffer, size_t length)
 {
     if (length != payload.size) die("received %zu bytes of %zu", length, payload.size);
-    payload_check_stamp(payload.in, payload.expected);
+    payload_check_stamp(buffer, payload.expected);
 }
+
+static inline void payload_arrived(size_t length) { payload_arrived_at(payload.in, length); }
 
 #endif

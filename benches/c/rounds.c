@@ -5,8 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "team.h"
-
 struct request {
     int index; /* Into the cases; negative to quit. */
     size_t size;
@@ -15,7 +13,6 @@ struct request {
     long count; /* If not zero, exactly this many operations, with no warm-up. */
 };
 
-struct round this_round;
 static struct request given = {.index = -1, .window = 64, .milliseconds = 1000};
 
 long parse_number(const char *text)

@@ -6,6 +6,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "team.h"
+
 /* What the active ranks do in a round. Only `run` is timed, and any step may be absent. */
 struct pattern {
     void (*open)(void);
@@ -25,7 +27,7 @@ struct bench_case {
 };
 
 /* The round in progress. */
-extern struct round {
+extern PER_THREAD struct round {
     const void *variant;
     size_t size;
     long window;

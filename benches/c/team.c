@@ -4,14 +4,11 @@
 #include <sched.h>
 #include <semaphore.h>
 #include <signal.h>
-#include <stdarg.h>
 #include <stdatomic.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
-#include <time.h>
 #include <unistd.h>
 
 struct barrier {
@@ -30,26 +27,7 @@ static struct page {
     struct member member[];
 } *page;
 
-struct team team;
 static int cores;
-
-void die(const char *format, ...)
-{
-    char text[512];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
-    va_end(arguments);
-    fprintf(stderr, "%s: rank %d: %s\n", program_invocation_short_name, team.rank, text);
-    _exit(1);
-}
-
-double now(void)
-{
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec + time.tv_nsec * 1e-9;
-}
 
 static size_t page_size(int size) { return sizeof *page + size * sizeof page->member[0]; }
 

@@ -1,5 +1,5 @@
-/* The processes of one benchmark. They coordinate through a shared page of their own, never
- * through the library that is being measured. */
+/* The processes of one benchmark. They never coordinate through the library that is being measured:
+ * team.c uses a shared page, and pair.c, for ucx_perftest, a socket. */
 #ifndef TEAM_H
 #define TEAM_H
 
@@ -7,15 +7,25 @@
 #include <stddef.h>
 #include <sys/types.h>
 
+/* Marks a rank's state. Only ucx_perftest runs several teams, one in each thread. */
+#ifdef TEAM_THREADS
+#define PER_THREAD _Thread_local
+#else
+#define PER_THREAD
+#endif
+
 enum { TEAM_MAX_RANKS = 256, TEAM_NOTE_SIZE = 8192 };
 
-extern struct team {
+extern PER_THREAD struct team {
     int rank;
     int size;
     int active;             /* Ranks below this take part in rounds; the others stay blocked. */
     bool crowded;           /* More ranks run than there are cores, so waiting must yield. */
     void (*progress)(void); /* Called while a rank waits for the others. */
 } team;
+
+/* The other of two active ranks. A lone rank is its own partner. */
+static inline int team_partner(void) { return team.active - 1 - team.rank; }
 
 /* Each rank has one note of each kind, which the others may read after the next meeting. */
 enum team_note { NOTE_ADDRESS, NOTE_CASE, NOTE_ROUND, NOTE_KINDS };

@@ -4,14 +4,19 @@
 
 #include "payload.h"
 
-static const struct channel *channel;
+static PER_THREAD const struct channel *channel;
+
+static void open_any(void)
+{
+    channel = this_round.variant;
+    payload_open(this_round.size);
+    if (channel->open) channel->open();
+}
 
 static void open_channel(void)
 {
     if (team.active != 2) die("this case needs two ranks");
-    channel = this_round.variant;
-    payload_open(this_round.size);
-    if (channel->open) channel->open();
+    open_any();
 }
 
 static inline void ping(void)
@@ -100,3 +105,18 @@ static void verify_receiver(void)
 
 const struct pattern bandwidth = {open_channel, payload_poison, run_bandwidth, verify_receiver,
                                   .windowed = true};
+
+static void run_loopback(long count)
+{
+    for (long window; count > 0; count -= window) {
+        window = count < this_round.window ? count : this_round.window;
+        payload_stamp(payload.out, ++payload.sent);
+        for (long i = 0; i < window; i++) channel->send();
+        for (long i = 0; i < window; i++) channel->recv();
+        channel->wait();
+        payload.expected++;
+    }
+}
+
+const struct pattern loopback = {open_any, payload_poison, run_loopback, verify_last,
+                                 .windowed = true};

@@ -21,5 +21,7 @@ extern const struct pattern latency;
 extern const struct pattern touched_latency;
 /* A window of sends against a window of receives, then an acknowledgement, as in osu_bw. */
 extern const struct pattern bandwidth;
+/* A lone rank sends a window to itself, and receives it. */
+extern const struct pattern loopback;
 
 #endif

@@ -108,7 +108,7 @@ int main(int argc, char **argv)
         switch (option) {
         case 'r': ranks = parse_number(optarg); break;
         case 'i': idle = parse_number(optarg); break;
-        case 'M': link_options.multi = true; break;
+        case 'M': link_options.thread_mode = UCS_THREAD_MODE_MULTI; break;
         case 'S': link_options.sleep = true; break;
         case 'P': link_options.peer_errors = true; break;
         case 'D': deny_cross_memory_attach(); break;

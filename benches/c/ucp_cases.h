@@ -6,10 +6,25 @@
 
 /* channels.c */
 extern const struct channel tag_channel, iov_channel, generic_channel, am_channel, stream_channel;
+extern struct channel_options {
+    size_t *parts, part_count; /* The lengths in a scatter-gather list. */
+    size_t stride;             /* From one part to the next; 0 leaves no gaps. */
+    bool iov_out, iov_in;
+    bool any_tag;
+    size_t header; /* Of an active message. */
+    bool in_place; /* Leave an eager active message where it arrives. */
+} channel_options;
+/* Replacements for a channel's `send` or `recv`. */
+void tag_send_sync(void), tag_recv_any(void), tag_recv_probed(void), stream_recv_data(void);
 
 /* rma.c: rank 0 reaches memory of rank 1, which only progresses. The variant is the memory. */
 extern const struct memory allocated_memory, registered_memory;
 extern const struct pattern put_latency, put_bandwidth, get_latency, get_bandwidth, fetch_add;
+/* These take the size, 4 or 8, and the window from the round. */
+extern const struct pattern atomic_adds, atomic_fetch_adds, atomic_swaps, atomic_compare_swaps;
+/* Each rank puts into allocated memory of the other, which watches for the stamp. */
+extern const struct channel put_channel;
+void close_put_channel(void);
 
 /* matching.c: the size is the length of the queue, and the variant is the receives' mask. */
 extern const unsigned long exact_mask, any_source_mask;

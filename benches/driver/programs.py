@@ -10,7 +10,7 @@ OUTPUT = REPO / "target/bench"
 OPEN_MPI = CLIENTS / "openmpi5"
 
 _SOURCES = REPO / "benches/c"
-_COMMON = ["team", "rounds", "payload", "traffic"]
+_COMMON = ["basics", "team", "rounds", "payload", "traffic"]
 _UCP_PARTS = ["link", "channels", "rma", "matching", "costs"]
 
 

@@ -26,7 +26,12 @@ impl Installation {
 
     /// The path of one of our libraries, which must exist.
     pub fn library(&self, name: &str) -> Result<PathBuf> {
-        let path = self.lib_dir().join(name);
+        self.file(&format!("lib/{name}"))
+    }
+
+    /// The path of a file in the tree, which must exist.
+    pub fn file(&self, name: &str) -> Result<PathBuf> {
+        let path = self.prefix.join(name);
         ensure!(
             path.is_file(),
             "{} is missing; keep bin/ and lib/ together, as `make` and `make install` leave them",

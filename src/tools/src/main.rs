@@ -1,14 +1,20 @@
 //! The `rucx` command: runs programs on rucx, and explains what works on this machine.
+//! Started as `ucx_info` or `ucx_perftest`, it is that tool.
 
+mod api;
 mod doctor;
+mod info;
 mod install;
+mod manuals;
+mod perftest;
 mod run;
 mod wheel;
 
 use std::{
+    env,
     ffi::OsString,
     io::{self, Write},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::ExitCode,
 };
 
@@ -43,6 +49,13 @@ enum Cli {
     /// Switch a Python wheel that bundles its own UCX to rucx, or back
     #[command(subcommand)]
     Wheel(WheelAction),
+    /// Show versions, transports, settings and protocols: the same as ucx_info
+    Info(Box<info::Options>),
+    /// Measure latency and bandwidth: the same as ucx_perftest
+    Perftest(Box<perftest::Options>),
+    /// Write the manual pages and shell completions under a directory, for `make`
+    #[command(hide = true)]
+    Manuals { share: PathBuf },
     /// One side of a trial by `rucx doctor`
     #[command(hide = true)]
     Probe { mode: doctor::probe::Mode },
@@ -66,16 +79,23 @@ struct Package {
 }
 
 fn main() -> ExitCode {
-    execute(Cli::parse()).unwrap_or_else(|error| {
+    let started_as = env::args_os().next().unwrap_or_default();
+    let (name, cli) = match Path::new(&started_as).file_name().and_then(|name| name.to_str()) {
+        Some(name @ "ucx_info") => (name, Cli::Info(Parser::parse())),
+        Some(name @ "ucx_perftest") => (name, Cli::Perftest(Parser::parse())),
+        _ => ("rucx", Cli::parse()),
+    };
+    let quiet = matches!(&cli, Cli::Perftest(options) if options.quiet);
+    execute(cli, name).unwrap_or_else(|error| {
         let closed = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
-        if !error.downcast_ref().is_some_and(closed) {
-            let _ = writeln!(io::stderr(), "rucx: {error:#}");
+        if !quiet && !error.downcast_ref().is_some_and(closed) {
+            let _ = writeln!(io::stderr(), "{name}: {error:#}");
         }
         error.downcast_ref().map_or(ExitCode::FAILURE, run::NotStarted::exit_code)
     })
 }
 
-fn execute(cli: Cli) -> Result<ExitCode> {
+fn execute(cli: Cli, name: &str) -> Result<ExitCode> {
     let installation = Installation::of_this_program()?;
     match cli {
         Cli::Run { rank, command } => match run::exec(&installation, &command, rank)? {},
@@ -86,6 +106,12 @@ fn execute(cli: Cli) -> Result<ExitCode> {
         Cli::Wheel(WheelAction::Restore(Package { package, python })) => {
             wheel::restore(&wheel::libraries(&package, python.as_deref())?)?
         }
+        Cli::Info(options) => info::run(&installation, &options)?,
+        Cli::Perftest(options) => {
+            let arguments = env::args_os().skip(if name == "rucx" { 2 } else { 1 });
+            perftest::run(&installation, *options, arguments.collect())?
+        }
+        Cli::Manuals { share } => manuals::write(&share)?,
         Cli::Probe { mode } => doctor::probe::side(&installation, mode)?,
     }
     Ok(ExitCode::SUCCESS)

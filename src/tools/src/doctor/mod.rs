@@ -5,7 +5,6 @@ mod machine;
 pub mod probe;
 mod program;
 mod transports;
-mod ucp;
 
 use std::{
     fmt,
@@ -47,7 +46,7 @@ struct Report {
 
 impl Report {
     fn new(installation: &Installation) -> Result<Self> {
-        let library = installation.library(ucp::LIBRARY)?.display().to_string();
+        let library = installation.library(crate::api::LIBRARY)?.display().to_string();
         let survey = Survey::of_installation(&installation.prefix);
         let settings = survey.config.settings();
         let transports = transports::try_all(installation, settings);

@@ -25,8 +25,14 @@ use nix::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::ucp::{self, Worker};
-use crate::install::Installation;
+use crate::{
+    api::{
+        Api,
+        types::UCP_FEATURE_TAG,
+        ucp::{self, Wishes, Worker},
+    },
+    install::Installation,
+};
 
 pub const SIZES: [usize; 2] = [8, 4 << 20];
 const DEADLINE: Duration = Duration::from_secs(20);
@@ -146,7 +152,10 @@ fn message(line: &str) -> String {
 pub fn side(installation: &Installation, mode: Mode) -> Result<()> {
     prctl::set_pdeathsig(nix::sys::signal::SIGKILL)?;
     let mut socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let worker = Worker::new(&installation.library(ucp::LIBRARY)?)?;
+    let api = Api::load(installation)?;
+    let wishes = Wishes { features: UCP_FEATURE_TAG, ..Wishes::default() };
+    let context = ucp::Context::new(&api, &wishes)?;
+    let worker = context.worker()?;
     let pid = process::id();
     let pid_at = (&raw const pid).expose_provenance();
     let greeting = || anyhow::Ok(Greeting { address: worker.address()?, pid, pid_at });
@@ -164,7 +173,7 @@ pub fn side(installation: &Installation, mode: Mode) -> Result<()> {
         let reply = endpoint.exchange(&pattern(pid, size))?;
         ensure!(reply == pattern(peer.pid, size), "a message of {size} bytes arrived damaged");
     }
-    let transports = endpoint.transports()?;
+    let transports = endpoint.lanes()?.into_iter().map(|(transport, _)| transport).collect();
 
     let mut denial = None;
     if mode != Mode::Alone {
@@ -178,7 +187,8 @@ pub fn side(installation: &Installation, mode: Mode) -> Result<()> {
         }
         meet(&mut socket, &worker)?;
     }
-    worker.close();
+    drop(worker);
+    drop(context);
     let outcome = Outcome { transports, denial, messages: Vec::new() };
     Ok(writeln!(io::stdout(), "{}", serde_json::to_string(&outcome)?)?)
 }

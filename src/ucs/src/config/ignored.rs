@@ -142,7 +142,8 @@ pub(super) fn contains(name: &str) -> bool {
     )
 }
 
-pub(super) fn names() -> impl Iterator<Item = String> {
+/// Every name of UCX's that is accepted and does nothing.
+pub fn names() -> impl Iterator<Item = String> {
     FAMILIES.iter().flat_map(|family| {
         family.prefixes.iter().flat_map(|prefix| {
             family.names.split(' ').map(move |name| format!("UCX_{prefix}{name}"))

@@ -25,6 +25,7 @@ use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
+pub use ignored::names as names_without_effect;
 pub use names::suggest;
 pub use rdma::{AtomicMode, Manager, RdmaSettings};
 pub use settings::Settings;
@@ -51,6 +52,31 @@ pub struct Config {
     /// The strongest assignment to each real name, whether or not it has an effect.
     given: Vec<Assignment>,
     settings: Settings,
+}
+
+/// A setting as it is shown.
+pub struct Row<'a> {
+    pub name: &'a str,
+    pub value: &'a str,
+    /// `None` where rucx does not know UCX's.
+    pub default: Option<&'a str>,
+    pub doc: &'a str,
+    pub has_effect: bool,
+}
+
+impl Row<'_> {
+    /// Writes it as in `ucx.conf`. `flags` is a `ucs_config_print_flags_t`.
+    pub fn print(&self, out: &mut dyn fmt::Write, flags: u32) -> fmt::Result {
+        let documented = flags & PRINT_DOC != 0;
+        if documented {
+            writeln!(out, "#\n# {}\n#", self.doc)?;
+        }
+        if flags & PRINT_COMMENT_DEFAULT != 0 && Some(self.value) == self.default {
+            out.write_str("# ")?;
+        }
+        writeln!(out, "{}={}", self.name, self.value.replace(['\n', '\r'], " "))?;
+        if documented { writeln!(out) } else { Ok(()) }
+    }
 }
 
 /// A configuration with everything that is wrong with it, rather than the first fault only.
@@ -150,9 +176,26 @@ impl Config {
         self.given.iter().map(|given| (given, settings::find(&given.name).is_some()))
     }
 
+    /// The settings that rucx acts on, then those without effect that are set or that clients seek.
+    pub fn rows(&self) -> impl Iterator<Item = Row<'_>> {
+        const NO_EFFECT: &str = "Accepted for compatibility with UCX; it has no effect.";
+        let is_listed = |name| ignored::PRINTED.iter().any(|(listed, _)| name == *listed);
+        let others =
+            self.assignments().filter(move |(given, used)| !used && !is_listed(&given.name));
+        (TABLE.iter().map(|setting| (setting.name, Some(setting.default), setting.doc)))
+            .chain(ignored::PRINTED.iter().map(|&(name, default)| (name, Some(default), NO_EFFECT)))
+            .chain(others.map(|(given, _)| (given.name.as_str(), None, NO_EFFECT)))
+            .map(|(name, default, doc)| Row {
+                name,
+                value: self.value(name).or(default).unwrap_or_default(),
+                default,
+                doc,
+                has_effect: doc != NO_EFFECT,
+            })
+    }
+
     /// Writes the settings in the form of `ucx.conf`. `flags` is a `ucs_config_print_flags_t`.
     pub fn print(&self, out: &mut dyn fmt::Write, title: Option<&str>, flags: u32) -> fmt::Result {
-        const NO_EFFECT: &str = "Accepted for compatibility with UCX; it has no effect.";
         if flags & PRINT_HEADER != 0 {
             writeln!(out, "#\n# {}\n#\n", title.unwrap_or("rucx configuration"))?;
         }
@@ -162,27 +205,8 @@ impl Config {
         // UCXX takes four characters off every line of the bare form and passes the rest back as
         // a name, so that form has `UCX_` lines only.
         let bare = flags & (PRINT_HEADER | PRINT_DOC | PRINT_HIDDEN) == 0;
-        let used = TABLE.iter().filter(|setting| !bare || setting.name.starts_with("UCX_"));
-        let is_listed = |name| ignored::PRINTED.iter().any(|(listed, _)| name == *listed);
-        let others = self.assignments().filter(|(given, used)| !used && !is_listed(&given.name));
-        let rows = used
-            .map(|setting| (setting.name, Some(setting.default), setting.doc))
-            .chain(ignored::PRINTED.iter().map(|&(name, default)| (name, Some(default), NO_EFFECT)))
-            .chain(others.map(|(given, _)| (given.name.as_str(), None, NO_EFFECT)));
-        for (name, default, doc) in rows {
-            if flags & PRINT_DOC != 0 {
-                writeln!(out, "# {doc}")?;
-            }
-            let value = self.value(name).or(default);
-            if flags & PRINT_COMMENT_DEFAULT != 0 && value == default {
-                out.write_str("# ")?;
-            }
-            writeln!(out, "{name}={}", value.unwrap_or_default().replace(['\n', '\r'], " "))?;
-            if flags & PRINT_DOC != 0 {
-                writeln!(out)?;
-            }
-        }
-        Ok(())
+        let mut rows = self.rows().filter(|row| !bare || row.name.starts_with("UCX_"));
+        rows.try_for_each(|row| row.print(out, flags))
     }
 
     fn value(&self, name: &str) -> Option<&str> {
