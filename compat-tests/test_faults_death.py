@@ -25,11 +25,9 @@ def test_a_forked_child_does_not_hide_its_parents_death(scenarios, sleeping, sla
     assert outcome["report_ms"] < 100 * slack
 
 
-def test_peer_error_mode_keeps_shared_memory_and_its_speed(scenarios, slack):
-    # On a busy machine each message costs a time slice.
-    outcome = scenarios.run("error_mode_latency", messages=2000 // slack, valgrind=False)
-    assert outcome.lanes == {"posix"}
-    assert outcome["latency_ratio"] <= 1.1 * slack
+def test_peer_error_mode_keeps_shared_memory(scenarios):
+    """`make bench` has its latency, as `shm peer-error latency`."""
+    assert scenarios.run("error_mode_lane").lanes == {"posix"}
 
 
 @each_lane

@@ -57,8 +57,9 @@ def test_2000_connections_leave_both_sides_flat(scenarios, lane, options):
     assert outcome["grown_bytes"] < 256 * KIB
 
 
-def test_a_worker_alone_is_under_1_mib(scenarios):
-    assert scenarios.run("lone_worker", valgrind=False)["worker_bytes"] < MIB
+def test_a_worker_alone_has_under_256_kib_of_data(scenarios):
+    """The rest of its 1 MiB is code, which `make bench` counts too."""
+    assert 0 < scenarios.run("lone_worker", valgrind=False)["worker_bytes"] < 256 * KIB
 
 
 def test_128_unprivileged_ranks_are_under_4_mib_each(scenarios):

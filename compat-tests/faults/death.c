@@ -123,61 +123,18 @@ CASE(killed)
     free(data);
 }
 
-static void spin_until_done(ucp_worker_h worker, struct op *op)
-{
-    for (unsigned polls = 1; !op_done(op); polls++) {
-        ucp_worker_progress(worker);
-        if (polls % 4096 == 0) {
-            peer_check_all();
-            sched_yield();
-        }
-    }
-    CHECK_OK(op->status);
-    if (op->request) {
-        ucp_request_free(op->request);
-    }
-}
-
-static double time_round_trips(struct link *link, bool first)
-{
-    double start = now();
-    for (long i = 0, count = option_long("messages", 2000); i < count; i++) {
-        uint64_t word = 0;
-        struct op op;
-        if (i % 2 == first) {
-            op_start_recv(&op, link->node.worker, &word, sizeof(word), DATA_TAG);
-        } else {
-            op_start_send(&op, link->ep, &word, sizeof(word), DATA_TAG);
-        }
-        spin_until_done(link->node.worker, &op);
-    }
-    return now() - start;
-}
-
-static int compare_doubles(const void *a, const void *b)
-{
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
-/* Option: messages, in each timed round. */
-CASE(error_mode_latency)
+CASE(error_mode_lane)
 {
     struct peer peer = peer_fork();
-    struct link plain, watched;
-    double ratios[31];
-    link_open(&plain, &peer, UCP_FEATURE_TAG, NO_ERROR_MODE);
-    link_open(&watched, &peer, UCP_FEATURE_TAG, PEER_ERROR_MODE);
-    for (size_t i = 0; i < COUNT_OF(ratios); i++) {
-        double normal = time_round_trips(&plain, peer.is_parent);
-        ratios[i] = time_round_trips(&watched, peer.is_parent) / normal;
+    struct link link;
+    link_open(&link, &peer, UCP_FEATURE_TAG, PEER_ERROR_MODE);
+    if (peer.is_parent) {
+        send_pattern(link.ep, 8, DATA_TAG);
+        report_lane(link.ep);
+    } else {
+        recv_pattern(link.node.worker, 8, DATA_TAG);
     }
-    if (!peer.is_parent) {
-        qsort(ratios, COUNT_OF(ratios), sizeof(ratios[0]), compare_doubles);
-        report_lane(watched.ep);
-        figure("latency_ratio", ratios[COUNT_OF(ratios) / 2]);
-    }
-    link_close(&watched, &peer);
-    link_close(&plain, &peer);
+    link_close(&link, &peer);
 }
 
 struct stop {
