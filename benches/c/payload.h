@@ -34,11 +34,19 @@ static inline void payload_stamp(char *buffer, uint64_t stamp)
         buffer[0] = stamp;
 }
 
+/* A compiler may leave memcmp as a call, which costs a tenth of a small message. */
+static inline uint64_t payload_word(const char *bytes)
+{
+    uint64_t word;
+    memcpy(&word, bytes, 8);
+    return word;
+}
+
 static inline bool payload_has_stamp(const char *buffer, uint64_t stamp)
 {
     size_t size = payload.size;
-    bool good = size >= 8 ? !memcmp(buffer, &stamp, 8) : size == 0 || buffer[0] == (char)stamp;
-    if (size >= 16) good &= !memcmp(buffer + size - 8, &stamp, 8);
+    bool good = size >= 8 ? payload_word(buffer) == stamp : size == 0 || buffer[0] == (char)stamp;
+    if (size >= 16) good &= payload_word(buffer + size - 8) == stamp;
     return good;
 }
 
