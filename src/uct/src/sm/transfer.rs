@@ -73,9 +73,11 @@ impl Extent {
         Some(Self { length, pages: length.div_ceil(PAGE).try_into().ok()? })
     }
 
-    /// What one side claims at a time when both are copying.
+    /// What one side claims at a time when both are copying. The claims are equal and even in
+    /// number, so that neither side waits while the other copies a last one.
     fn share(self) -> u32 {
-        self.pages.div_ceil(2).clamp(MIN_CLAIM, MAX_CLAIM)
+        let claims = 2 * self.pages.div_ceil(2 * MAX_CLAIM).max(1);
+        self.pages.div_ceil(claims).max(MIN_CLAIM)
     }
 
     /// The offset and length of claimed pages.
@@ -360,6 +362,20 @@ impl Drop for Pull {
             && matches!(self.step(), Step::Copied | Step::Waiting)
         {
             backoff.pause();
+        }
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_sides_get_as_many_claims_each() {
+        for pages in (4..20_000).step_by(7) {
+            let share = Extent::new(pages * PAGE).unwrap().share();
+            assert!(share <= MAX_CLAIM);
+            assert_eq!(pages.div_ceil(share as usize) % 2, 0, "{pages} pages");
         }
     }
 }
