@@ -40,6 +40,8 @@ def run_case(compile_c, net):
     def run(library, topic, case, *options, env=None):
         program = compile_c(SOURCES / f"{topic}.c", shared, flags=[*includes, "-ldl"])
         deadline = int(30 * Process.slowdown)
+        if library.valgrind:
+            options += ("rounds=3",)
         command = library.command(
             program, case, f"library={library.name}", f"deadline={deadline}", *options
         )

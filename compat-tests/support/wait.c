@@ -6,7 +6,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { MAX_WORKERS = 256, POLLS_PER_ROUND = 16, YIELDS_BEFORE_SLEEP = 32, SLEEP_MICROSECONDS = 50 };
+enum { MAX_WORKERS = 1024, POLLS_PER_ROUND = 16, YIELDS_BEFORE_SLEEP = 32, SLEEP_MICROSECONDS = 50 };
 
 static __thread ucp_worker_h workers[MAX_WORKERS];
 static __thread size_t worker_count;

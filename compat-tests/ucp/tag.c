@@ -367,3 +367,49 @@ CASE(over_4_gib, shm, ring, tcp)
     munmap(data, length);
     pair_close();
 }
+
+/* A run of plain receives, long or short, that another datatype or a cancel may interrupt. */
+static void receive_in_order(int count, int iov_every, int cancel_every)
+{
+    enum { TAG = 77, LENGTH = 24 };
+    struct op *receives = calloc(count, sizeof(*receives));
+    struct buffer **buffers = calloc(count, sizeof(*buffers));
+    note("%d receives, iov every %d, cancel every %d", count, iov_every, cancel_every);
+    for (int i = 1; target && i < count; i++) {
+        buffers[i] = buffer_new(i % iov_every ? CONTIG : IOV, LENGTH);
+        buffer_recv(&receives[i], target->worker, buffers[i], TAG, i % 2 ? WHOLE_TAG : 0xff);
+        if (i % cancel_every == 0) {
+            ucp_request_cancel(target->worker, receives[i].request);
+        }
+    }
+    meet();
+    for (int i = 1; origin && i < count; i++) {
+        if (i % cancel_every) {
+            struct op send;
+            struct buffer *out = buffer_of_pattern(CONTIG, LENGTH, i);
+            buffer_send(&send, origin->ep, out, TAG);
+            CHECK_OK(OP_WAIT(&send));
+            buffer_free(out);
+        }
+    }
+    for (int i = 1; target && i < count; i++) {
+        CHECK_STATUS(OP_WAIT(&receives[i]), i % cancel_every ? UCS_OK : UCS_ERR_CANCELED);
+        CHECK_BUFFER(buffers[i], i % cancel_every ? LENGTH : 0, i);
+        buffer_free(buffers[i]);
+    }
+    free(buffers);
+    free(receives);
+}
+
+CASE(receives_match_in_order_of_posting, shm, self)
+{
+    enum { NEVER = 1 << 20 };
+    pair_open(UCP_FEATURE_TAG);
+    for (int count = 700; count > 0; count -= 222) {
+        receive_in_order(count, NEVER, NEVER);
+        receive_in_order(count, 300, NEVER);
+        receive_in_order(count, NEVER, 30);
+        receive_in_order(count, 7, 5);
+    }
+    pair_close();
+}

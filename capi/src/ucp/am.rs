@@ -87,9 +87,10 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
     unsafe {
         if let Some((params, data)) = Params::plain_bytes(param, buffer, count)
             && let (Some(ep), Ok(id)) = (peek(ep), id.try_into())
-            && let Some(options) = options(id, params.flags().unwrap_or(0))
+            && let flags = params.flags().unwrap_or(0)
+            && flags & UCP_AM_SEND_FLAG_RNDV == 0
             && let Some(header) = header_bytes(header, header_length)
-            && ep.am_send_short(options, header, data)
+            && ep.am_send_short(id, flags & UCP_AM_SEND_FLAG_REPLY != 0, header, data)
         {
             return ptr::null_mut();
         }

@@ -23,10 +23,7 @@ pub(super) unsafe fn sent_at_once(
         let bytes = |length| {
             if length == 0 { &[][..] } else { std::slice::from_raw_parts(buffer.cast(), length) }
         };
-        ep.cast::<Endpoint>()
-            .as_ref()
-            .zip(length)
-            .is_some_and(|(ep, length)| ep.try_tag_send(tag, bytes(length)))
+        peek(ep).zip(length).is_some_and(|(ep, length)| ep.try_tag_send(tag, bytes(length)))
     }
 }
 
@@ -137,8 +134,8 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
         if let Some((params, length)) =
             Params::plain(param, buffer, count, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
             && let Some(worker) = peek(worker)
-            && let Some(request) =
-                worker.try_tag_recv(tag, tag_mask, buffer.cast(), length, &params.call(Shape::Tag))
+            && let Some(request) = worker
+                .try_tag_recv(tag, tag_mask, buffer.cast(), length, || params.call(Shape::Tag))
         {
             return request.user_area();
         }

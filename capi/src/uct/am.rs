@@ -266,7 +266,9 @@ pub unsafe extern "C" fn ep_am_short(
         let (options, payload) = (options(id)?, bytes(payload, length as usize)?);
         if ep.has_turn()
             && !ep.iface().inbox.is_tracing()
-            && ep.inner().is_ok_and(|inner| inner.am_send_short(options, &header, payload))
+            && ep
+                .inner()
+                .is_ok_and(|inner| inner.am_send_short(options.id, options.reply, &header, payload))
         {
             return Ok(UCS_OK);
         }

@@ -14,7 +14,7 @@ use crate::{
     core::Core,
     endpoint::EpKey,
     link::{Body, Link, LinkKey, Sink},
-    message::{ACTIVE, Message},
+    message::Message,
     rndv::Offered,
     upcall::Upcall,
 };
@@ -246,20 +246,15 @@ impl ActiveMessages {
 
 impl Endpoint {
     #[inline(always)]
-    fn envelope(&self, options: AmOptions, header: &[u8]) -> u64 {
-        Envelope { id: options.id, header: header.len(), reply: options.reply.then_some(self.pair) }
-            .pack()
+    fn envelope(&self, id: u16, reply: bool, header: &[u8]) -> u64 {
+        Envelope { id, header: header.len(), reply: reply.then_some(self.pair) }.pack()
     }
 
     /// The quickest way to send, for a few bytes to a local peer. False if it does not apply.
     #[inline(always)]
-    pub fn am_send_short(&self, options: AmOptions, header: &[u8], data: &[u8]) -> bool {
-        options.protocol != Protocol::Rendezvous
-            && self.send_by_shortcut(
-                Message::Active { envelope: self.envelope(options, header) },
-                header,
-                data,
-            )
+    pub fn am_send_short(&self, id: u16, reply: bool, header: &[u8], data: &[u8]) -> bool {
+        let envelope = self.envelope(id, reply, header);
+        self.send_by_shortcut(Message::Active { envelope }, header, data)
     }
 
     /// The header has at most [`MAX_AM_HEADER`] bytes.
@@ -272,7 +267,7 @@ impl Endpoint {
         call: &Call,
     ) -> Outcome {
         assert!(header.len() <= MAX_AM_HEADER);
-        let envelope = self.envelope(options, header);
+        let envelope = self.envelope(options.id, options.reply, header);
         let length = buffer.length();
         let is_eager = move |link: &Link| match options.protocol {
             Protocol::BySize => length < link.rendezvous_from,
@@ -323,10 +318,12 @@ impl Endpoint {
 impl Core {
     /// The call for an eager message that its handler can be shown where it lies.
     #[inline(always)]
-    pub(crate) fn am_in_place(&mut self, link: LinkKey, message: &[u8]) -> Option<Visit> {
-        let (Message::Active { envelope }, payload) = Message::decode(ACTIVE, message)? else {
-            return None;
-        };
+    pub(crate) fn am_in_place(
+        &mut self,
+        link: LinkKey,
+        envelope: u64,
+        payload: &[u8],
+    ) -> Option<Visit> {
         let Envelope { id, header, reply } = Envelope::unpack(envelope);
         let handler = (*self.am.handlers.get(usize::from(id))?)
             .filter(|handler| self.am.in_place && !handler.keeps_data)?;

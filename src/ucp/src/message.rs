@@ -58,6 +58,7 @@ macro_rules! messages {
 pub(crate) const TAG: u8 = 0;
 pub(crate) const ACTIVE: u8 = 3;
 pub(crate) const STREAM: u8 = 5;
+pub(crate) const DONE: u8 = 9;
 /// In place of an `op` that wants no answer, or of a `slot` that is not there.
 pub(crate) const NONE: u64 = u64::MAX;
 

@@ -3,9 +3,11 @@
 use ucs::{Key, Status};
 
 use crate::{
+    Info,
     core::Core,
     endpoint::EpKey,
     link::LinkKey,
+    message::{DONE, Message},
     request::Request,
     rma::Fetched,
     rndv::{Incoming, Outbound},
@@ -50,6 +52,7 @@ impl Op {
 }
 
 impl Core {
+    #[inline]
     pub(crate) fn begin_op(
         &mut self,
         link: LinkKey,
@@ -72,13 +75,7 @@ impl Core {
 
     pub(crate) fn end_op(&mut self, key: OpKey, status: Status) {
         let Some(Op { link: link_key, request, kind, .. }) = self.ops.remove(key) else { return };
-        if let Some(link) = self.links.get_mut(link_key) {
-            link.ops -= 1;
-            link.rma.reads -= u32::from(kind.is_read());
-            if link.wants_to_close() {
-                self.enlist(link_key);
-            }
-        }
+        self.count_out(link_key, kind.is_read());
         let close = if let OpKind::Offer(outbound) = kind {
             outbound.into_close()
         } else {
@@ -87,6 +84,33 @@ impl Core {
         };
         self.completions.finish_some(request, status);
         self.completions.finish_some(close, Status::OK);
+    }
+
+    /// Stores what an atomic has fetched, and returns its request for the caller to call back.
+    #[inline(always)]
+    pub(crate) fn deliver_fetched(&mut self, key: LinkKey, data: &[u8]) -> Option<(Request, Info)> {
+        let (Message::Done { op, status: 0, value }, []) = Message::decode(DONE, data)? else {
+            return None;
+        };
+        let (op, Op { kind: OpKind::Atomic(result), request, .. }) = self.op_named(key, op)? else {
+            return None;
+        };
+        let request = request.take_if(|request| request.is_last_share())?;
+        result.store(value);
+        self.ops.remove(op);
+        self.count_out(key, true);
+        Some((request, Info::default()))
+    }
+
+    #[inline(always)]
+    fn count_out(&mut self, key: LinkKey, is_read: bool) {
+        if let Some(link) = self.links.get_mut(key) {
+            link.ops -= 1;
+            link.rma.reads -= u32::from(is_read);
+            if link.wants_to_close() {
+                self.enlist(key);
+            }
+        }
     }
 
     pub(crate) fn on_done(&mut self, link: LinkKey, op: u64, mut status: Status, value: u64) {

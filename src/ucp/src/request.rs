@@ -216,19 +216,20 @@ impl Handle {
     /// request may be gone. True if it is now to be freed.
     #[inline(always)]
     pub(crate) fn publish(self) -> bool {
+        self.show(self.header().outcome.get(), self.info())
+    }
+
+    #[inline(always)]
+    fn show(self, status: Status, mut info: Info) -> bool {
         let header = self.header();
-        let (callback, user_data, status) =
-            (header.callback.get(), header.user_data.get(), header.outcome.get());
-        let (released, area, mut info) = (self.has(RELEASED), self.user_area(), header.info.get());
+        let (callback, user_data) = (header.callback.get(), header.user_data.get());
+        let (released, area) = (self.has(RELEASED), self.user_area());
         header.status.store(status.0, Release);
         // SAFETY: the maker of the `Call` vouched for the callback.
         unsafe {
-            if let Callback::Tag(call) = callback {
-                call(area, status, &info, user_data);
-                return released;
-            }
             match callback {
-                Callback::None | Callback::Tag(_) => {}
+                Callback::None => {}
+                Callback::Tag(call) => call(area, status, &info, user_data),
                 Callback::Send(call) => call(area, status, user_data),
                 Callback::Length(call) => call(area, status, info.length, user_data),
                 Callback::OldSend(call) => call(area, status),
@@ -266,12 +267,17 @@ impl Request {
         self.0.set_whereabouts(whereabouts, place);
     }
 
-    /// Ends, with success, a request that has this one share and whose call has returned. The caller
-    /// calls back.
+    /// Ends, with success, a request that has this one share and whose call has returned, as
+    /// [`Handle::publish`] does.
     #[inline(always)]
-    pub fn succeed(self, info: Info) -> Handle {
+    pub fn succeed(self, info: Info) -> bool {
         self.set_info(info);
-        self.0
+        self.0.show(Status::OK, info)
+    }
+
+    #[inline(always)]
+    pub fn is_last_share(&self) -> bool {
+        self.0.header().parts.get() == 1
     }
 
     /// Whether the user has let go, and so will not see how it ends.
@@ -342,41 +348,45 @@ impl Completions {
 
     #[inline(always)]
     pub fn open(&mut self, call: &Call, worker: &Worker) -> Request {
-        let handle = self.spare(call).unwrap_or_else(|| self.grow());
-        Self::prepare(handle, call, worker, None)
-    }
-
-    /// Opens the request of a receive that is about to be posted at `place`, if one is at hand.
-    #[inline(always)]
-    pub fn open_posted(&mut self, call: &Call, worker: &Worker, place: u32) -> Option<Request> {
-        let handle = self.spare(call)?;
-        Some(Self::prepare(handle, call, worker, Some(place)))
-    }
-
-    #[inline(always)]
-    fn spare(&mut self, call: &Call) -> Option<Handle> {
-        if call.external.is_some() {
-            return call.external;
+        match call.external {
+            Some(handle) => Self::prepare(handle, call, worker, IN_CALL | EXTERNAL),
+            None => {
+                let handle = self.spare().unwrap_or_else(|| self.grow());
+                Self::prepare(handle, call, worker, IN_CALL)
+            }
         }
+    }
+
+    /// Opens a request that cannot end within its call, if one is at hand. The call is decoded
+    /// last, when the caller's arguments no longer fill the registers.
+    #[inline(always)]
+    pub fn open_posted(&mut self, call: impl Fn() -> Call, worker: &Worker) -> Option<Request> {
+        Some(match call().external {
+            Some(handle) => Self::prepare(handle, &call(), worker, EXTERNAL),
+            None => Self::prepare(self.spare()?, &call(), worker, 0),
+        })
+    }
+
+    #[inline(always)]
+    fn spare(&mut self) -> Option<Handle> {
         let handle = self.free?;
         self.free = NonNull::new(handle.header().user_data.get().cast()).map(Handle);
         Some(handle)
     }
 
     #[inline(always)]
-    fn prepare(handle: Handle, call: &Call, worker: &Worker, posted: Option<u32>) -> Request {
-        let flags = if posted.is_some() { 0 } else { IN_CALL };
+    fn prepare(handle: Handle, call: &Call, worker: &Worker, flags: u8) -> Request {
         let header = Header {
             callback: call.callback.into(),
             user_data: call.user_data.into(),
             worker: worker.into(),
             info: Cell::default(),
-            place: u64::from(posted.unwrap_or(0)).into(),
+            place: 0.into(),
             parts: 1.into(),
             status: Status::INPROGRESS.0.into(),
             outcome: Status::OK.into(),
-            flags: Cell::new(if call.external.is_some() { flags | EXTERNAL } else { flags }),
-            whereabouts: posted.map_or(Whereabouts::Nowhere, |_| Whereabouts::Posted).into(),
+            flags: flags.into(),
+            whereabouts: Whereabouts::Nowhere.into(),
         };
         // SAFETY: the memory is a free slot's, or the user lent it through the `Call`.
         unsafe { handle.0.write(header) };

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use ucs::{Result, Status};
 
 use crate::{
-    Buffer, Call, Endpoint, Handle, Immediate, Info, Outcome, Worker,
+    Buffer, Call, Endpoint, Immediate, Info, Outcome, Worker,
     core::Core,
     endpoint::EpKey,
     link::{LinkKey, Piece},
@@ -158,7 +158,11 @@ impl Core {
     /// Delivers a whole message that just completes the oldest receive, and returns the request for
     /// the caller to call back.
     #[inline(never)]
-    pub(crate) fn deliver_stream(&mut self, link: LinkKey, message: &[u8]) -> Option<Handle> {
+    pub(crate) fn deliver_stream(
+        &mut self,
+        link: LinkKey,
+        message: &[u8],
+    ) -> Option<(Request, Info)> {
         let (Message::Stream { endpoint }, bytes) = Message::decode(STREAM, message)? else {
             return None;
         };
@@ -169,7 +173,7 @@ impl Core {
         let is_enough = length == buffer.length() || *unit == 1 && length > 0;
         (is_enough && buffer.address().is_some() && buffer.write(0, bytes) == Status::OK)
             .then_some(())?;
-        Some(receives.pop_front()?.request.succeed(Info { tag: 0, length }))
+        Some((receives.pop_front()?.request, Info { tag: 0, length }))
     }
 
     /// `ends` tells whether the piece is the last of one send. A receive that could complete with

@@ -1,6 +1,6 @@
 //! Calls into the user's code, made while the core is not borrowed.
 
-use crate::{Handle, Worker, endpoint::EpKey, listener::Knock};
+use crate::{Handle, Info, Worker, endpoint::EpKey, listener::Knock, request::Request};
 
 pub(crate) enum Upcall {
     Request(Handle),
@@ -32,6 +32,15 @@ impl Worker {
     #[inline(always)]
     pub(crate) fn call_back(&self, handle: Handle) {
         if handle.publish() {
+            self.state().core.completions.put(handle);
+        }
+    }
+
+    /// The same for [`Request::succeed`].
+    #[inline(always)]
+    pub(crate) fn succeed(&self, request: Request, info: Info) {
+        let handle = request.handle();
+        if request.succeed(info) {
             self.state().core.completions.put(handle);
         }
     }

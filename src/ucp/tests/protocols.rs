@@ -282,6 +282,29 @@ fn run_all(tls: &str) {
     (0..SEEDS).for_each(|seed| run(tls, seed));
 }
 
+/// The endpoint has failed by the time of the flush, and no request of the put's is left to say so.
+#[test]
+fn a_flush_of_the_worker_reports_puts_that_died_with_their_target() {
+    log::set_level(log::Level::Fatal);
+    let (mut origin, mut target) = (Side::new("posix", 0), Side::new("posix", 0));
+    origin.connect(&target, true);
+    target.connect(&origin, true);
+    origin.start(Kind::Put, 2);
+    origin.start(Kind::Get, 2);
+    target.die();
+    let start = Instant::now();
+    while origin.operations[1].status().is_none() {
+        origin.worker.progress();
+        assert!(start.elapsed() < Duration::from_secs(30));
+    }
+    for _ in 0..2 {
+        origin.start(Kind::Flush, 1);
+    }
+    let statuses: Vec<_> = origin.operations.iter().filter_map(Operation::status).collect();
+    let lost = Status::CONNECTION_RESET;
+    assert_eq!(statuses, [Status::OK, lost, lost, Status::OK]);
+}
+
 #[test]
 fn through_rings() {
     run_all("posix");

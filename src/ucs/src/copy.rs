@@ -20,14 +20,14 @@ pub unsafe fn copy(source: &[u8], target: *mut u8) {
     // SAFETY: every arm keeps within the source's length.
     unsafe {
         let length = source.len();
-        if length > 16 {
+        if (8..=16).contains(&length) {
+            ends::<8>(source, target);
+        } else if length > 16 {
             match length {
                 ..=32 => ends::<16>(source, target),
                 33..=64 => ends::<32>(source, target),
                 _ => ptr::copy_nonoverlapping(source.as_ptr(), target, length),
             }
-        } else if length >= 8 {
-            ends::<8>(source, target);
         } else if length >= 4 {
             ends::<4>(source, target);
         } else if length >= 2 {

@@ -97,6 +97,7 @@ impl<T> Slab<T> {
         }
     }
 
+    #[inline]
     pub fn insert(&mut self, value: T) -> Key<T> {
         let index = self.free.pop().unwrap_or_else(|| {
             self.slots.push(Slot { generation: 0, value: None });
@@ -118,6 +119,7 @@ impl<T> Slab<T> {
         self.slots.get_mut(key.index()).filter(|s| s.generation == key.generation())?.value.as_mut()
     }
 
+    #[inline]
     pub fn remove(&mut self, key: Key<T>) -> Option<T> {
         let slot = self.slots.get_mut(key.index()).filter(|s| s.generation == key.generation())?;
         let value = slot.value.take()?;

@@ -1,6 +1,7 @@
 //! A range of this process's memory that peers may access, and the guard against its unmapping.
 
 use std::{
+    ops::Deref,
     os::fd::OwnedFd,
     slice,
     sync::{
@@ -66,8 +67,7 @@ pub(crate) struct Region {
 impl Region {
     /// Keeps the region from being unmapped. A pin is held for one copy, never across a callback.
     pub fn pin(self: &Arc<Self>) -> Option<Pin> {
-        let pin = Pin(self.clone());
-        (self.state.fetch_add(PINNED, Acquire) & UNMAPPED == 0).then_some(pin)
+        Pin::new(self.clone())
     }
 
     /// When this returns, no message of a peer's touches the memory any more.
@@ -80,9 +80,16 @@ impl Region {
     }
 }
 
-pub(crate) struct Pin(Arc<Region>);
+/// A pin of a borrowed region saves two locked instructions.
+pub(crate) struct Pin<R: Deref<Target = Region> = Arc<Region>>(R);
 
-impl Pin {
+impl<R: Deref<Target = Region>> Pin<R> {
+    #[inline(always)]
+    pub fn new(region: R) -> Option<Self> {
+        let pin = Self(region);
+        (pin.0.state.fetch_add(PINNED, Acquire) & UNMAPPED == 0).then_some(pin)
+    }
+
     fn at(&self, offset: usize, length: usize) -> *mut u8 {
         let extent = self.0.extent;
         assert!(offset <= extent.length && length <= extent.length - offset);
@@ -113,7 +120,7 @@ impl Pin {
     }
 }
 
-impl Drop for Pin {
+impl<R: Deref<Target = Region>> Drop for Pin<R> {
     fn drop(&mut self) {
         self.0.state.fetch_sub(PINNED, Release);
     }

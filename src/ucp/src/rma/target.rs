@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ucs::Status;
 
-use super::{Atomic, Region, Rights};
+use super::{Atomic, Pin, Region, Rights};
 use crate::{
     core::Core,
     link::{Inflow, LinkKey, Piece, Sink},
@@ -23,11 +23,11 @@ impl Core {
         address: u64,
         length: usize,
         rights: Rights,
-    ) -> Result<(Arc<Region>, usize), Status> {
+    ) -> Result<(&Arc<Region>, usize), Status> {
         if self.last_region.as_ref().is_none_or(|region| region.key != key) {
             self.last_region = self.context.regions.find(key);
         }
-        let region = self.last_region.clone().ok_or(Status::INVALID_ADDR)?;
+        let region = self.last_region.as_ref().ok_or(Status::INVALID_ADDR)?;
         region.extent.admit(address, length, rights).map(|offset| (region, offset))
     }
 
@@ -46,7 +46,7 @@ impl Core {
         if link
             .rma
             .being_read
-            .take_if(|range| start < range.end && range.start < start + length)
+            .take_if(|range| start < range.end && range.start < start.saturating_add(length))
             .is_some()
         {
             link.bulk.iter_mut().rev().try_for_each(Bulk::copy_out);
@@ -62,8 +62,9 @@ impl Core {
     ) -> Inflow {
         match self.admit(key, address, length, Rights::WRITE) {
             Ok((region, offset)) => {
+                let sink = Sink::Region(region.clone());
                 self.keep_answers_from(link, address, length);
-                Inflow { sink: Sink::Region(region), offset }
+                Inflow { sink, offset }
             }
             Err(status) => {
                 self.refuse_write(link, status);
@@ -79,7 +80,7 @@ impl Core {
         offset: usize,
         piece: Piece<'_>,
     ) {
-        match (piece, region.pin()) {
+        match (piece, Pin::new(&**region)) {
             (Piece::Placed(_), _) => {}
             (Piece::Bytes(bytes), Some(pin)) => pin.write(offset, bytes),
             (Piece::Bytes(_), None) => self.refuse_write(link, Status::INVALID_ADDR),
@@ -96,16 +97,16 @@ impl Core {
     ) {
         let length = length as usize;
         let (region, address) = match self.admit(region, address, length, Rights::READ) {
-            Ok(admitted) => admitted,
+            Ok((region, offset)) => (region.clone(), offset),
             Err(status) => return self.reply(key, Message::done(sink, status)),
         };
         let Some(link) = self.links.get_mut(key) else { return };
-        let answer = |pin: super::Pin| {
+        let answer = |pin: Pin<&Region>| {
             pin.buffer(address, length)
                 .as_slice()
                 .is_some_and(|bytes| link.send_short(Message::Data { sink, offset: 0 }, bytes))
         };
-        if !(length <= SHORT_GET && region.pin().is_some_and(answer)) {
+        if !(length <= SHORT_GET && Pin::new(&*region).is_some_and(answer)) {
             let start = region.extent.base + address;
             let earlier = link
                 .rma
@@ -128,19 +129,22 @@ impl Core {
         op: u64,
     ) {
         let rights = Rights { read: op != NONE, write: true };
+        self.keep_answers_from(link, address, atomic.width());
         let result =
             self.admit(key, address, atomic.width(), rights).and_then(|(region, offset)| {
-                self.keep_answers_from(link, address, atomic.width());
-                region
-                    .pin()
-                    .ok_or(Status::INVALID_ADDR)?
-                    .apply(offset, &atomic)
-                    .ok_or(Status::INVALID_PARAM)
+                let pin = Pin::new(&**region).ok_or(Status::INVALID_ADDR)?;
+                pin.apply(offset, &atomic).ok_or(Status::INVALID_PARAM)
             });
         match (result, op) {
             (Ok(_), NONE) => {}
             (Err(status), NONE) => self.refuse_write(link, status),
-            (Ok(value), _) => self.reply(link, Message::Done { op, status: 0, value }),
+            (Ok(value), _) => {
+                // Here the message's shape is known, which `reply` would have to work out.
+                let answer = Message::Done { op, status: 0, value };
+                if !self.links.get_mut(link).is_some_and(|link| link.send_short(answer, &[])) {
+                    self.reply(link, answer);
+                }
+            }
             (Err(status), _) => self.reply(link, Message::done(op, status)),
         }
     }

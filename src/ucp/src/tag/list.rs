@@ -48,47 +48,19 @@ impl<T> List<T> {
         self.nodes.get(index as usize)?.value.as_ref()
     }
 
-    /// The index that the next push will get, if it needs no allocation.
-    #[inline(always)]
-    pub fn vacancy(&self) -> Option<u32> {
-        (self.free != END).then_some(self.free)
-    }
-
     #[inline(always)]
     pub fn push(&mut self, value: T) -> u32 {
         if self.free == END {
             self.grow();
         }
-        let (nodes, index) = (self.nodes.as_mut_ptr(), self.free);
-        // SAFETY: the list's own links all name nodes, and a free node holds nothing to drop. With
-        // one pointer and all reads first, no read waits for a write.
-        unsafe {
-            let (node, previous) = (nodes.add(index as usize), (*nodes).links.previous);
-            (self.free, self.length) = ((*node).links.next, self.length + 1);
-            node.write(Node { links: Links { previous, next: END }, value: Some(value) });
-            (*nodes.add(previous as usize)).links.next = index;
-            (*nodes).links.previous = index;
-        }
+        let (index, previous) = (self.free, self.links(END).previous);
+        let node = &mut self.nodes[index as usize];
+        self.free = node.links.next;
+        *node = Node { links: Links { previous, next: END }, value: Some(value) };
+        self.links(previous).next = index;
+        self.links(END).previous = index;
+        self.length += 1;
         index
-    }
-
-    /// Removes the oldest entry, if `wanted` accepts it.
-    #[inline(always)]
-    pub fn pop_if(&mut self, wanted: impl FnOnce(&T) -> bool) -> Option<T> {
-        let nodes = self.nodes.as_mut_ptr();
-        // SAFETY: as in `push`. The sentinel holds nothing, so an empty list ends at the filter.
-        unsafe {
-            let index = (*nodes).links.next;
-            let node = nodes.add(index as usize);
-            let next = (*node).links.next;
-            (*node).value.as_ref().filter(|value| wanted(value))?;
-            let value = (*node).value.take();
-            (*node).links.next = std::mem::replace(&mut self.free, index);
-            (*nodes).links.next = next;
-            (*nodes.add(next as usize)).links.previous = END;
-            self.length -= 1;
-            value
-        }
     }
 
     #[cold]

@@ -3,6 +3,7 @@
 //! A small message is sent eagerly, and held by the receiver if no receive matches it. A large one
 //! is announced, and moves once it is matched (see [`crate::rndv`]).
 
+mod fresh;
 mod list;
 mod posted;
 mod recv;
@@ -11,11 +12,12 @@ mod send;
 mod tests;
 mod unexpected;
 
-pub use self::{posted::Posted, recv::Probed};
 use self::{
+    fresh::Fresh,
     recv::{Held, Receive},
     unexpected::Unexpected,
 };
+pub use self::{posted::Posted, recv::Probed};
 
 /// Eager messages up to this size are free of the sender's budget: announcing one would cost the
 /// receiver nearly as much memory as holding it.
@@ -23,7 +25,9 @@ const UNCOUNTED: usize = 256;
 
 #[derive(Default)]
 pub(crate) struct Tags {
-    posted: Posted<Receive>,
+    /// Receives that wait. All in `older` were posted before all in `fresh`.
+    older: Posted<Receive>,
+    fresh: Fresh,
     unexpected: Unexpected<Held>,
     /// The bytes that unexpected messages take, now and at most since memory was last given back.
     held: usize,

@@ -60,18 +60,6 @@ impl<T> Posted<T> {
         place
     }
 
-    /// The place for the next receive, if adding it is no more than linking it in.
-    #[inline(always)]
-    pub fn plain_place(&self) -> Option<u32> {
-        self.list.vacancy().filter(|_| self.index.is_none())
-    }
-
-    /// Adds a receive at the place that [`Self::plain_place`] has just given.
-    #[inline(always)]
-    pub fn push_plain(&mut self, tag: u64, mask: u64, value: T) {
-        self.list.push(Entry { tag: tag & mask, mask, value });
-    }
-
     #[inline(never)]
     fn add_to_index(&mut self, place: u32, tag: u64, mask: u64) {
         self.index.take_if(|index| index.buckets.is_crowded(&self.list));
@@ -109,15 +97,9 @@ impl<T> Posted<T> {
         if tag & first.mask == first.tag { Some(place) } else { self.search(tag) }
     }
 
-    /// Removes the oldest receive of all, if `tag` matches it and `wanted` accepts it.
     #[inline(always)]
-    pub fn take_first(&mut self, tag: u64, wanted: impl FnOnce(&T) -> bool) -> Option<T> {
-        if self.index.is_some() {
-            return None;
-        }
-        self.list
-            .pop_if(|first| tag & first.mask == first.tag && wanted(&first.value))
-            .map(|entry| entry.value)
+    pub fn is_empty(&self) -> bool {
+        self.list.length() == 0
     }
 
     #[inline(always)]

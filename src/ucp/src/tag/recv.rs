@@ -2,7 +2,7 @@
 
 use ucs::Status;
 
-use super::UNCOUNTED;
+use super::{Posted, Tags, UNCOUNTED, fresh::Plain};
 use crate::{
     Buffer, Call, Handle, Immediate, Info, Outcome, Worker,
     buffer::Collector,
@@ -11,6 +11,7 @@ use crate::{
     message::Message,
     request::{Completions, Request, Whereabouts},
     rndv::Offered,
+    worker::State,
 };
 
 /// A held message of up to this many bytes needs no allocation of its own.
@@ -37,6 +38,13 @@ impl Receive {
     fn matched(&self, tag: u64, length: usize) {
         self.request.set_info(Info { tag, length });
         self.request.set_whereabouts(Whereabouts::Nowhere, 0);
+    }
+}
+
+impl From<Plain> for Receive {
+    fn from(Plain { address, length, request, .. }: Plain) -> Self {
+        // SAFETY: the receive's poster vouched for the memory.
+        Self { buffer: unsafe { Buffer::contiguous(address, length) }, request }
     }
 }
 
@@ -78,11 +86,34 @@ impl Held {
 /// A message that a probe has taken out of matching.
 pub struct Probed(u64, Held);
 
+impl Tags {
+    /// All receives that wait, in one queue.
+    #[inline]
+    pub(super) fn posted(&mut self) -> &mut Posted<Receive> {
+        while let Some(plain) = self.fresh.pop_if(|_| true) {
+            self.post_older(plain.tag, plain.mask, plain.into());
+        }
+        &mut self.older
+    }
+
+    /// Removes the oldest receive that `tag` matches. Fresh ones stay fresh if they can.
+    fn take_posted(&mut self, tag: u64) -> Option<Receive> {
+        let first_fresh = |tags: &mut Self| tags.fresh.pop_if(|first| first.matches(tag));
+        (self.older.take(tag).or_else(|| first_fresh(self).map(Receive::from)))
+            .or_else(|| (!self.fresh.is_empty()).then(|| self.posted().take(tag))?)
+    }
+
+    fn post_older(&mut self, tag: u64, mask: u64, receive: Receive) {
+        let handle = receive.request.handle();
+        handle.set_whereabouts(Whereabouts::Posted, self.older.push(tag, mask, receive).into());
+    }
+}
+
 impl Worker {
     /// Posts a receive in the fewest steps, if no message is waiting and nothing has to grow.
     ///
     /// # Safety
-    /// As for [`Buffer::contiguous`].
+    /// As for [`Buffer::contiguous`]. The call does not require immediate completion.
     #[inline(always)]
     pub unsafe fn try_tag_recv(
         &self,
@@ -90,24 +121,23 @@ impl Worker {
         mask: u64,
         address: *mut u8,
         length: usize,
-        call: &Call,
+        call: impl Fn() -> Call,
     ) -> Option<Handle> {
-        let core = &mut self.lockless_state()?.core;
-        let request =
-            if self.features.tag { core.open_plain_receive(call, self)? } else { return None };
-        // SAFETY: as the caller vouches.
-        let buffer = unsafe { Buffer::contiguous(address, length) };
-        Some(core.post_plain(tag, mask, Receive { buffer, request }))
+        let post =
+            |state: &mut State| state.core.post_plain(tag, mask, address, length, call, self);
+        // SAFETY: posting calls no user code.
+        self.features.tag.then(|| unsafe { self.briefly(post) })?
     }
 
     #[inline(always)]
     pub fn tag_recv(&self, tag: u64, mask: u64, buffer: Buffer, call: &Call) -> Outcome {
         let _guard = self.lock();
-        let mut state = self.state();
-        if let Some(request) = state.core.open_plain_receive(call, self) {
-            return Outcome::Pending(state.core.post_plain(tag, mask, Receive { buffer, request }));
+        if let Some(address) = buffer.address().filter(|_| call.immediate != Immediate::Required)
+            && let Some(handle) =
+                self.state().core.post_plain(tag, mask, address, buffer.length(), || *call, self)
+        {
+            return Outcome::Pending(handle);
         }
-        drop(state);
         self.match_or_post(tag, mask, buffer, call)
     }
 
@@ -147,19 +177,22 @@ impl Worker {
 }
 
 impl Core {
-    /// A request for a receive that is sure to be posted, and cheaply.
     #[inline(always)]
-    fn open_plain_receive(&mut self, call: &Call, worker: &Worker) -> Option<Request> {
-        let is_plain = self.tags.unexpected.is_empty() && call.immediate != Immediate::Required;
-        let place = self.tags.posted.plain_place().filter(|_| is_plain)?;
-        self.completions.open_posted(call, worker, place)
-    }
-
-    #[inline(always)]
-    fn post_plain(&mut self, tag: u64, mask: u64, receive: Receive) -> Handle {
-        let handle = receive.request.handle();
-        self.tags.posted.push_plain(tag, mask, receive);
-        handle
+    fn post_plain(
+        &mut self,
+        tag: u64,
+        mask: u64,
+        address: *mut u8,
+        length: usize,
+        call: impl Fn() -> Call,
+        worker: &Worker,
+    ) -> Option<Handle> {
+        if !self.tags.unexpected.is_empty() {
+            return None;
+        }
+        let open = || self.completions.open_posted(call, worker);
+        let make = || open().map(|request| Plain { tag, mask, address, length, request });
+        self.tags.fresh.push_with(make).map(|receive| receive.request.handle())
     }
 
     #[inline(always)]
@@ -175,11 +208,8 @@ impl Core {
             Some(Probed(tag, held)) => self.receive_held(tag, held, receive),
             None if at_once => receive.finish(&mut self.completions, Status::NO_RESOURCE),
             None => {
-                let handle = receive.request.handle();
-                handle.set_whereabouts(
-                    Whereabouts::Posted,
-                    self.tags.posted.push(tag, mask, receive).into(),
-                );
+                self.tags.posted();
+                self.tags.post_older(tag, mask, receive);
             }
         }
     }
@@ -269,31 +299,33 @@ impl Core {
         }
     }
 
-    /// Delivers a message to the oldest receive, if that is its plain match, and returns the
-    /// request for the caller to call back.
+    /// Delivers a message to the oldest receive, if that is a fresh one which it matches and fits,
+    /// and returns the request for the caller to call back.
     #[inline(always)]
-    pub(crate) fn deliver_short(
+    pub(crate) fn deliver_fresh(
         &mut self,
-        link: LinkKey,
+        link: impl FnOnce() -> LinkKey,
         tag: u64,
         bytes: &[u8],
-    ) -> Option<Handle> {
+    ) -> Option<Request> {
         let length = bytes.len();
-        let fits = |receive: &Receive| {
-            length <= receive.buffer.length() && receive.buffer.address().is_some()
-        };
-        let Receive { mut buffer, request } = self.tags.posted.take_first(tag, fits)?;
-        buffer.write(0, bytes);
-        // Contiguous memory has nothing to drop, which the compiler no longer knows.
-        std::mem::forget(buffer);
-        self.consumed(link, None, length);
-        Some(request.succeed(Info { tag, length }))
+        if !self.tags.older.is_empty() {
+            return None;
+        }
+        let fits = |first: &Plain| first.matches(tag) && length <= first.length;
+        let Plain { address, request, .. } = self.tags.fresh.pop_if(fits)?;
+        // SAFETY: the receive's poster vouched for the memory, and the bytes fit.
+        unsafe { ucs::copy(bytes, address) };
+        if length > UNCOUNTED {
+            self.consumed(link(), None, length);
+        }
+        Some(request)
     }
 
     /// An eager message that arrived in one piece.
     #[inline]
     pub(crate) fn on_whole_tag(&mut self, link: LinkKey, tag: u64, bytes: &[u8]) {
-        match self.tags.posted.take(tag) {
+        match self.tags.take_posted(tag) {
             Some(receive) => self.deliver(link, tag, None, bytes, receive),
             None => self.hold_copy(link, tag, bytes),
         }
@@ -320,7 +352,7 @@ impl Core {
         ack: Option<u64>,
         length: usize,
     ) -> Result<Sink, Status> {
-        let Some(receive) = self.tags.posted.take(tag) else {
+        let Some(receive) = self.tags.take_posted(tag) else {
             let mut bytes = Collector::default();
             return bytes.prepare(length).map(|()| Sink::Unexpected { tag, ack, bytes });
         };
@@ -340,7 +372,7 @@ impl Core {
         ack: Option<u64>,
         bytes: Vec<u8>,
     ) {
-        match (self.tags.posted.take(tag), ack) {
+        match (self.tags.take_posted(tag), ack) {
             (Some(receive), _) => self.deliver(link, tag, ack, &bytes, receive),
             (None, Some(op)) => {
                 self.hold(tag, link, Content::Synchronous(Box::new((op, bytes.into()))))
@@ -354,13 +386,11 @@ impl Core {
         if self.links.get(offer.link).is_some_and(|link| offer.length < link.rendezvous_from) {
             self.repay(offer.link);
         }
-        match self.tags.posted.find(tag) {
+        match self.tags.posted().find(tag) {
             None => self.hold(tag, offer.link, Content::Offer(Box::new(offer))),
             Some(place) => {
-                if let Some(receive) = self
-                    .offer_stands(&offer, true)
-                    .then(|| self.tags.posted.remove(place))
-                    .flatten()
+                if let Some(receive) =
+                    self.offer_stands(&offer, true).then(|| self.tags.older.remove(place)).flatten()
                 {
                     self.receive_offer(tag, offer, receive);
                 }

@@ -67,13 +67,14 @@ impl Endpoint {
         call: &Call,
     ) -> Outcome {
         let length = buffer.length();
+        let is_packable = buffer.address().is_none() && length <= Buffer::SMALL;
         // Room is found first, since a generic datatype may not expect to pack twice.
         let send_packed = |link: &mut Link| {
             link.takes_eagerly(length)
                 && link.has_room(8 + length)
                 && buffer.packed(|bytes| link.send_tag(tag, bytes)) == Some(true)
         };
-        if !synchronous && length <= Buffer::SMALL && self.at_once(call, send_packed) {
+        if !synchronous && is_packable && self.at_once(call, send_packed) {
             return Outcome::OK;
         }
         self.operate(
@@ -119,10 +120,12 @@ impl Core {
     }
 
     fn cancel(&mut self, handle: Handle) {
+        // A fresh receive learns its place only now.
+        self.tags.posted();
         match handle.whereabouts() {
             (Whereabouts::Nowhere, _) => {}
             (Whereabouts::Posted, place) => {
-                if let Some(receive) = self.tags.posted.remove(place as u32) {
+                if let Some(receive) = self.tags.older.remove(place as u32) {
                     receive.finish(&mut self.completions, Status::CANCELED);
                 }
             }

@@ -13,7 +13,7 @@ use std::{
 use ucs::{
     Result, Slab, Status,
     lock::{Guard, WorkerLock},
-    os::fork::Generation,
+    os::{fork::Generation, host},
 };
 use uct::{
     Ifaces,
@@ -63,8 +63,10 @@ pub struct Worker {
     pub(crate) transport: Arc<uct::Worker>,
     /// Whether a fence may be holding back any endpoint's accesses. Used under the lock.
     pub(crate) fenced: Cell<bool>,
-    /// Whether the last progress call found nothing.
-    was_idle: Cell<bool>,
+    /// How many progress calls in a row have found nothing. It stops at 255.
+    idle_calls: Cell<u8>,
+    /// With more busy rings than this, some process must be waiting for a processor.
+    crowd: usize,
     wakeup: Option<Wakeup>,
     /// The process in which the worker first had to do with peers.
     pub(crate) home: OnceLock<Generation>,
@@ -129,7 +131,12 @@ impl Worker {
             context: context.clone(),
             transport,
             fenced: false.into(),
-            was_idle: false.into(),
+            idle_calls: 0.into(),
+            crowd: if context.settings.yield_when_crowded {
+                host::processors()
+            } else {
+                usize::MAX
+            },
             wakeup,
             home: OnceLock::new(),
         });
@@ -184,10 +191,21 @@ impl Worker {
         self.lock.is_none()
     }
 
-    /// The state of a worker that needs no lock, for the paths that avoid every call.
+    /// Runs `work` on the state of a worker that needs no lock, for the paths where every
+    /// instruction counts. The state is checked for being borrowed, but not marked so.
+    ///
+    /// # Safety
+    /// `work` calls no user code, and does not reach the state through the worker.
     #[inline(always)]
-    pub(crate) fn lockless_state(&self) -> Option<RefMut<'_, State>> {
-        if self.is_lockless() { self.state.try_borrow_mut().ok() } else { None }
+    pub(crate) unsafe fn briefly<T>(
+        &self,
+        work: impl FnOnce(&mut State) -> Option<T>,
+    ) -> Option<T> {
+        if !self.is_lockless() || self.state.try_borrow_mut().is_err() {
+            return None;
+        }
+        // SAFETY: nothing has borrowed the state, and nothing will before `work` returns.
+        work(unsafe { &mut *self.state.as_ptr() })
     }
 
     #[inline(always)]
@@ -248,8 +266,10 @@ impl Handle {
     /// Frees a request that has completed, if that needs no lock.
     #[inline(always)]
     pub fn free_at_once(self) -> bool {
-        let state = self.worker().lockless_state().filter(|_| self.status() != Status::INPROGRESS);
-        state.map(|mut state| state.core.completions.put(self)).is_some()
+        let is_complete = || self.status() != Status::INPROGRESS;
+        let free = |state: &mut State| is_complete().then(|| state.core.completions.put(self));
+        // SAFETY: that only links the request into the pool.
+        unsafe { self.worker().briefly(free) }.is_some()
     }
 
     /// Lets go of the request. The operation goes on, and calls back only with `keep_callback`.

@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use ucs::lock::{Guard, WorkerLock};
-use uct::{Event, Iface};
+use uct::{Event, Iface, sm::Tap};
 
 use super::{State, Worker};
 use crate::{
+    Info,
     core::Core,
     link::LinkKey,
-    message::{ACTIVE, Message, STREAM, TAG},
+    message::{ACTIVE, DONE, Message, STREAM, TAG},
 };
 
 /// The most events and callbacks that one call takes from each interface, so that it returns to its caller
@@ -17,23 +18,41 @@ use crate::{
 const BUDGET: u32 = 256;
 /// The most messages that one ring delivers before the others are looked at.
 const BURST: u32 = 64;
+/// The idle calls in a row after which a crowded worker yields its processor.
+const PATIENCE: u8 = 64;
 
 impl Worker {
     /// Does what can be done without waiting, and counts it.
     #[inline(always)]
     pub fn progress(&self) -> u32 {
-        if let Some(mut state) = self.lockless_state()
-            && state.ifaces.sm.is_idle()
-            && state.core.completions.upcalls.is_empty()
-            && !self.has_more_than_rings(&state)
-        {
-            // A caller that spins on one cell leaves the cell's writer time to finish.
-            if self.was_idle.replace(true) && state.ifaces.sm.polls_one_ring() {
-                std::hint::spin_loop();
-            }
-            return 0;
+        let busy_rings_if_idle = |state: &mut State| {
+            let is_idle = state.ifaces.sm.is_idle()
+                && state.core.completions.upcalls.is_empty()
+                && !self.has_more_than_rings(state);
+            is_idle.then(|| state.ifaces.sm.busy_rings())
+        };
+        // SAFETY: that calls no user code.
+        let Some(rings) = (unsafe { self.briefly(busy_rings_if_idle) }) else {
+            return self.progress_rings();
+        };
+        let calls = self.idle_calls.get();
+        if calls >= PATIENCE && rings > self.crowd {
+            return self.give_way();
         }
-        self.progress_rings()
+        self.idle_calls.set(calls.saturating_add(1));
+        // A caller that spins on one cell leaves the cell's writer time to finish.
+        if calls > 0 && rings == 1 {
+            std::hint::spin_loop();
+        }
+        0
+    }
+
+    /// The peer that this caller spins for may be waiting for its processor.
+    #[cold]
+    fn give_way(&self) -> u32 {
+        self.idle_calls.set(1);
+        std::thread::yield_now();
+        0
     }
 
     #[inline(always)]
@@ -48,78 +67,102 @@ impl Worker {
         let _guard = self.lock.as_ref().map_or(Guard::NONE, WorkerLock::lock_last);
         // A caller that was waiting gets its message without a look at the next cell, which the
         // sender's prefetcher has often taken away.
-        let most = if self.was_idle.take() { 1 } else { BURST };
-        let mut count = self.take_whole_messages(most);
-        let mut state = self.state();
-        if most == 1 {
-            state.ifaces.sm.expect_answer();
-        }
-        while (most, count) != (1, 1)
-            && count < BUDGET
-            && !(state.ifaces.sm.is_idle() && state.core.completions.upcalls.is_empty())
-        {
-            state.ifaces.sm.next_ring();
-            drop(state);
-            let events = self.drain(1, |state| (&mut state.ifaces.sm, &mut state.core));
-            count += events + self.take_whole_messages(BURST);
-            state = self.state();
-            if events == 0 {
-                break;
-            }
-        }
+        let got_awaited = self.idle_calls.take() > 0 && self.take_awaited_message();
+        let mut count = if got_awaited { 1 } else { self.take_all_messages() };
+        let state = self.state();
         if self.has_more_than_rings(&state) {
             drop(state);
             count += self.progress_the_rest();
         }
-        self.was_idle.set(count == 0);
+        self.idle_calls.set((count == 0).into());
+        count
+    }
+
+    #[inline(always)]
+    fn take_awaited_message(&self) -> bool {
+        let Some(tap) = self.state().ifaces.sm.tap() else { return false };
+        let taken = self.take_whole_message(&tap);
+        tap.expect_answer();
+        taken
+    }
+
+    #[inline(never)]
+    fn take_all_messages(&self) -> u32 {
+        let mut count = self.take_burst();
+        while count < BUDGET {
+            let mut state = self.state();
+            if state.ifaces.sm.is_idle() && state.core.completions.upcalls.is_empty() {
+                break;
+            }
+            state.ifaces.sm.next_ring();
+            drop(state);
+            let events = self.drain(1, |state| (&mut state.ifaces.sm, &mut state.core));
+            count += events + self.take_burst();
+            if events == 0 {
+                break;
+            }
+        }
         count
     }
 
     #[inline(never)]
-    fn take_whole_messages(&self, most: u32) -> u32 {
-        let mut count = 0;
-        while count < most && self.take_whole_message() {
-            count += 1;
+    fn take_burst(&self) -> u32 {
+        let Some(tap) = self.state().ifaces.sm.tap() else { return 0 };
+        let mut left = BURST;
+        while left > 0 && self.take_whole_message(&tap) {
+            left -= 1;
         }
-        count
+        BURST - left
     }
 
-    /// Takes a message that lies in one record of the busiest ring all the way to its callback.
+    /// Takes a message that lies in one record of a ring all the way to its callback.
     #[inline(always)]
-    fn take_whole_message(&self) -> bool {
+    fn take_whole_message(&self, tap: &Tap) -> bool {
+        let link = || LinkKey::from_bits(tap.cookie());
         let mut state = self.state();
-        let State { core, ifaces } = &mut *state;
+        let core = &mut state.core;
         if !core.completions.upcalls.is_empty() {
             return false;
         }
-        let Some((cookie, id, data)) = ifaces.sm.poll_whole() else { return false };
+        let Some((id, data)) = tap.receive() else { return false };
         if id == TAG
-            && let Some((Message::Tag { tag }, payload)) = Message::decode(TAG, data)
-            && let Some(handle) = core.deliver_short(LinkKey::from_bits(cookie), tag, payload)
+            && let Some((Message::Tag { tag }, bytes)) = Message::decode(TAG, data)
+            && let Some(request) = core.deliver_fresh(link, tag, bytes)
         {
             drop(state);
-            self.call_back(handle);
+            self.succeed(request, Info { tag, length: bytes.len() });
         } else if id == ACTIVE
-            && let Some(visit) = core.am_in_place(LinkKey::from_bits(cookie), data)
-        {
-            let lease = ifaces.sm.lease();
-            drop(state);
-            // SAFETY: the lease keeps the message's bytes.
-            unsafe { visit.call() };
-            drop(lease);
-        } else if id == STREAM
-            && let Some(handle) = core.deliver_stream(LinkKey::from_bits(cookie), data)
+            && let Some((Message::Active { envelope }, bytes)) = Message::decode(ACTIVE, data)
+            && let Some(visit) = core.am_in_place(link(), envelope, bytes)
         {
             drop(state);
-            self.call_back(handle);
+            // SAFETY: the tap keeps the message's bytes.
+            tap.keeping(|| unsafe { visit.call() });
         } else {
-            core.on_event(Event::Message { cookie, id, data, remaining: 0 });
-            if !core.completions.upcalls.is_empty() {
-                drop(state);
-                self.make_upcalls();
-            }
+            drop(state);
+            self.take_other_message(link(), id, data);
         }
         true
+    }
+
+    #[inline(never)]
+    fn take_other_message(&self, link: LinkKey, id: u8, data: &[u8]) {
+        let mut state = self.state();
+        let core = &mut state.core;
+        let ended = match id {
+            STREAM => core.deliver_stream(link, data),
+            DONE => core.deliver_fetched(link, data),
+            _ => None,
+        };
+        if let Some((request, info)) = ended {
+            drop(state);
+            return self.succeed(request, info);
+        }
+        core.on_event(Event::Message { cookie: link.bits(), id, data, remaining: 0 });
+        if !core.completions.upcalls.is_empty() {
+            drop(state);
+            self.make_upcalls();
+        }
     }
 
     /// Handles an interface's events and makes the calls that follow from them.

@@ -37,6 +37,8 @@ pub struct Settings {
     pub shm_dirs: Vec<PathBuf>,
     /// Whether to lift Yama's restriction on cross-memory attach once a local peer connects.
     pub allow_ptrace: bool,
+    /// Whether idle progress yields while more local peers are busy than there are processors.
+    pub yield_when_crowded: bool,
     /// The most TCP connections to one peer.
     pub tcp_streams: usize,
     /// How long a TCP address may take to accept a connection. Always finite.
@@ -67,6 +69,7 @@ impl Default for Settings {
             eager_budget: 16 << 20,
             shm_dirs: vec!["/dev/shm".into(), "/tmp".into()],
             allow_ptrace: true,
+            yield_when_crowded: true,
             tcp_streams: 4,
             connect_timeout: Duration::from_secs(30),
             memory_hooks: true,
@@ -313,6 +316,13 @@ pub(super) static TABLE: &[Setting] = &[
         doc: "Whether, under Yama, the user's other processes may reach this one's memory.",
         is_list: false,
         apply: |s, text| value::boolean(text).map(|allow| s.allow_ptrace = allow),
+    },
+    Setting {
+        name: "RUCX_YIELD",
+        default: "y",
+        doc: "Whether idle progress yields the processor while busy local peers outnumber the processors.",
+        is_list: false,
+        apply: |s, text| value::boolean(text).map(|yields| s.yield_when_crowded = yields),
     },
     Setting {
         name: "RUCX_TCP_STREAMS",

@@ -49,6 +49,7 @@ fn every_setting_reaches_its_field() {
         RUCX_EAGER_BUDGET=0
         RUCX_SHM_DIRS=/a b, /c
         RUCX_ALLOW_PTRACE=off
+        RUCX_YIELD=n
         RUCX_TCP_STREAMS=16
         RUCX_CONNECT_TIMEOUT=0.25";
     let expected = Settings {
@@ -68,6 +69,7 @@ fn every_setting_reaches_its_field() {
         eager_budget: 0,
         shm_dirs: vec!["/a b".into(), "/c".into()],
         allow_ptrace: false,
+        yield_when_crowded: false,
         tcp_streams: 16,
         connect_timeout: Duration::from_millis(250),
         memory_hooks: false,

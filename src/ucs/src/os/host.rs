@@ -34,6 +34,13 @@ pub fn numa_node() -> u32 {
     node
 }
 
+/// The processors that are online, whichever of them this process may use.
+pub fn processors() -> usize {
+    static COUNT: OnceLock<usize> = OnceLock::new();
+    // SAFETY: sysconf has no preconditions. Its -1 becomes a count that nothing exceeds.
+    *COUNT.get_or_init(|| unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) } as usize)
+}
+
 pub fn descriptor_limit() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }

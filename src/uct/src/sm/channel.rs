@@ -73,7 +73,7 @@ pub struct Channel {
     expected: Cell<usize>,
     /// A [`Shortcut`](super::Shortcut) may send payloads shorter than this.
     pub shortcut_below: Cell<usize>,
-    /// How many [`Lease`](super::Lease)s keep delivered records from being handed back.
+    /// How many [`Tap`](super::Tap)s keep delivered records from being handed back.
     pub leases: Cell<u32>,
     pub life: Cell<Life>,
     pub attention: Cell<Attention>,
@@ -184,13 +184,13 @@ impl Channel {
         self.peer_bell.wake_if(self.peer_bell.words().feed(self.consumer.control()));
     }
 
-    /// The id and bytes of the next message, if it is there in one record.
+    /// The consumer, unless it is in the middle of a message. A batch of cells is handed back.
     #[inline(always)]
-    pub fn receive_whole(&self) -> Option<(u8, &[u8])> {
+    pub fn between_messages(&self) -> Option<&Consumer<RingMemory>> {
         if self.consumer.held() >= RELEASE_BATCH {
             self.release();
         }
-        if self.expected.get() == 0 { self.consumer.pop_if(WHOLE) } else { None }
+        (self.expected.get() == 0).then_some(&self.consumer)
     }
 
     /// Whether there is nothing to receive or report. All that was received is then handed back.

@@ -12,7 +12,7 @@ use std::{
 use ucs::{Result, os::host};
 
 use super::{
-    Lease, SmEp,
+    SmEp, Tap,
     bell::Bell,
     channel::{Attention, Channel, Connection, Life},
     ep::Widths,
@@ -89,34 +89,17 @@ impl SmIface {
         !self.polled.is_empty()
     }
 
-    /// The cookie, id and bytes of the next message of the ring that had the last, if it is there in
-    /// one record. This and [`Self::is_idle`] are the common cases of polling, without its overhead.
+    /// The ring that had the last message. This and [`Self::is_idle`] are the common cases of
+    /// polling, without its overhead.
     #[inline(always)]
-    pub fn poll_whole(&mut self) -> Option<(u64, u8, &[u8])> {
-        let channel = self.polled.get(self.cursor)?;
-        channel.receive_whole().map(|(id, bytes)| (channel.cookie, id, bytes))
+    pub fn tap(&self) -> Option<Tap> {
+        self.polled.get(self.cursor).cloned().map(Tap)
     }
 
-    /// After a message of one cell, starts to fetch the cell in which an answer would go. That
-    /// takes about as long as the user does to write one.
+    /// How many local peers have sent something of late, or one.
     #[inline(always)]
-    pub fn expect_answer(&self) {
-        if let Some(channel) = self.polled.get(self.cursor)
-            && channel.consumer.held() == 1
-        {
-            ucs::prefetch_for_write(channel.producer.body());
-        }
-    }
-
-    /// Keeps the bytes of the message that [`Self::poll_whole`] gave valid past the next poll.
-    #[inline(always)]
-    pub fn lease(&self) -> Option<Lease> {
-        self.polled.get(self.cursor).map(Lease::new)
-    }
-
-    #[inline(always)]
-    pub fn polls_one_ring(&self) -> bool {
-        self.polled.len() == 1
+    pub fn busy_rings(&self) -> usize {
+        self.polled.len()
     }
 
     /// Gives the next ring the first turn.

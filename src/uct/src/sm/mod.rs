@@ -27,5 +27,5 @@ pub use cma::admit_peers;
 pub use depot::Depot;
 pub use ep::SmEp;
 pub use iface::SmIface;
-pub use shortcut::{Lease, Shortcut};
+pub use shortcut::{Shortcut, Tap};
 pub use transfer::{Claim, Offer, Pull, Step};

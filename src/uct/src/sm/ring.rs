@@ -67,6 +67,18 @@ pub struct Label {
     pub kind: u8,
 }
 
+impl Label {
+    #[inline(always)]
+    fn pack(self) -> u32 {
+        u32::from(self.length) | u32::from(self.id) << 16 | u32::from(self.kind) << 24
+    }
+
+    #[inline(always)]
+    fn unpack(word: u64) -> Self {
+        Self { length: word as u16, id: (word >> 16) as u8, kind: (word >> 24) as u8 }
+    }
+}
+
 /// The kind of the record that sends the consumer back to the first cell.
 const WRAP: u8 = u8::MAX;
 
@@ -192,6 +204,14 @@ impl<C: Cells> Producer<C> {
         self.cells.body(self.cell.get())
     }
 
+    /// Starts to take the next two cells from the consumer together, where stores would take one
+    /// after the other.
+    #[inline(always)]
+    pub fn fetch_two_cells(&self) {
+        ucs::prefetch_for_write(self.body().wrapping_add(CELL));
+        ucs::prefetch_for_write(self.body());
+    }
+
     /// Appends the record whose bytes have been written to [`Self::body`].
     ///
     /// # Safety
@@ -224,10 +244,10 @@ impl<C: Cells> Producer<C> {
     }
 
     #[inline(always)]
-    fn stamp(&self, Label { length, id, kind }: Label) {
-        let label = u32::from(length) | u32::from(id) << 16 | u32::from(kind) << 24;
+    fn stamp(&self, label: Label) {
+        let word = position(self.lap.get(), label.pack());
         // SAFETY: `cell` stays below `WIDE`.
-        unsafe { self.cells.word(self.cell.get()) }.store(position(self.lap.get(), label), Release);
+        unsafe { self.cells.word(self.cell.get()) }.store(word, Release);
     }
 }
 
@@ -259,11 +279,15 @@ impl<C: Cells> Consumer<C> {
     }
 
     #[inline(always)]
-    fn peek(&self) -> Option<Label> {
+    fn word(&self) -> u64 {
         // SAFETY: `cell` stays below `WIDE`.
-        let word = unsafe { self.cells.word(self.cell.get()) }.load(Acquire);
-        let label = Label { length: word as u16, id: (word >> 16) as u8, kind: (word >> 24) as u8 };
-        ((word >> 32) as u32 == self.lap.get()).then_some(label)
+        unsafe { self.cells.word(self.cell.get()) }.load(Acquire)
+    }
+
+    #[inline(always)]
+    fn peek(&self) -> Option<Label> {
+        let word = self.word();
+        ((word >> 32) as u32 == self.lap.get()).then_some(Label::unpack(word))
     }
 
     #[inline(always)]
@@ -274,7 +298,11 @@ impl<C: Cells> Consumer<C> {
     /// The next record, if it is sound and of the given kind.
     #[inline(always)]
     pub fn pop_if(&self, kind: u8) -> Option<(u8, &[u8])> {
-        let label = self.peek().filter(|label| label.kind == kind)?;
+        let word = self.word();
+        let label = Label::unpack(word);
+        if word >> 24 != u64::from(self.lap.get()) << 8 | u64::from(kind) {
+            return None;
+        }
         self.take(label).ok().map(|bytes| (label.id, bytes))
     }
 

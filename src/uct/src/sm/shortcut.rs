@@ -31,7 +31,9 @@ impl Shortcut {
         // SAFETY: there is room for one cell, which holds all three.
         unsafe {
             body.cast::<[u8; 8]>().write(header);
-            ucs::copy(prefix, body.add(8));
+            if !prefix.is_empty() {
+                ucs::copy(prefix, body.add(8));
+            }
             ucs::copy(payload, body.add(8 + prefix.len()));
             channel.producer.commit(Label { length: 8 + length as u16, id, kind: WHOLE });
         }
@@ -40,21 +42,40 @@ impl Shortcut {
     }
 }
 
-/// Keeps received records mapped and untouched while it lives. Their sender stalls once its ring
-/// is full.
-pub struct Lease(Rc<Channel>);
+/// Receives the messages of one ring that lie in one record, without going through its
+/// [`SmIface`](super::SmIface). Their bytes last until the ring is next read or polled.
+pub struct Tap(pub(super) Rc<Channel>);
 
-impl Lease {
+impl Tap {
     #[inline(always)]
-    pub(super) fn new(channel: &Rc<Channel>) -> Self {
-        channel.leases.update(|leases| leases + 1);
-        Self(channel.clone())
+    pub fn cookie(&self) -> u64 {
+        self.0.cookie
     }
-}
 
-impl Drop for Lease {
+    /// The id and bytes of the next message.
     #[inline(always)]
-    fn drop(&mut self) {
+    pub fn receive(&self) -> Option<(u8, &[u8])> {
+        self.0.between_messages()?.pop_if(WHOLE)
+    }
+
+    /// Keeps received bytes untouched while `work` runs, even if that polls. Their sender stalls
+    /// once its ring is full.
+    #[inline(always)]
+    pub fn keeping<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.0.leases.update(|leases| leases + 1);
+        let result = work();
         self.0.leases.update(|leases| leases - 1);
+        result
+    }
+
+    /// After a message of one or two cells, starts to fetch those in which a like answer would go.
+    /// That takes about as long as the user does to write one.
+    #[inline(always)]
+    pub fn expect_answer(&self) {
+        match self.0.consumer.held() {
+            1 => ucs::prefetch_for_write(self.0.producer.body()),
+            2 => self.0.producer.fetch_two_cells(),
+            _ => {}
+        }
     }
 }
