@@ -1,8 +1,8 @@
 //! Compiles the C shim and names the core library.
 
 fn main() {
-    println!("cargo::rerun-if-changed=src/ucs/log.c");
-    cc::Build::new().file("src/ucs/log.c").compile("shim");
+    println!("cargo::rerun-if-changed=src/ucs/variadic.c");
+    cc::Build::new().file("src/ucs/variadic.c").compile("shim");
 
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,librucx.so.0");
     // Open MPI unloads its UCX components, and the service thread must keep its code.

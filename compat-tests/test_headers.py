@@ -13,8 +13,15 @@ ALL = sorted(str(path.relative_to(INCLUDE)) for path in INCLUDE.rglob("*.h"))
 UCP = ["ucp/api/ucp.h", "ucp/api/device/ucp_host.h"]
 UCT = ["uct/api/uct.h"]
 UCM = ["ucm/api/ucm.h"]
+UCS = [name for name in ALL if name.startswith("ucs/")]
 # Ours names the implementation.
 DIFFERENT = {"UCT_SCM_VERSION"}
+# Ours is a plain int, since C99 hides pthread_spinlock_t.
+DIFFERENT |= {
+    f"{measure}ucs_{field}.lock"
+    for measure in ("", "sizeof ")
+    for field in ("spinlock_t", "recursive_spinlock_t.super")
+}
 NOT_A_VALUE = {"UCT_INLINE_API", "UCS_MAX_LOG_LEVEL"}
 
 
@@ -46,8 +53,9 @@ def test_each_header_compiles_alone(language, standard, tmp_path):
         (UCP, ""),
         (UCT, r"(?i)(\w+ )?uct_"),
         (UCM, r"UCM_|(\w+ )?ucm_event"),
+        (UCS, r"(\w+ )?ucs_(mpool(_data|_params)?|pgtable|config_field|class)_t\b"),
     ],
-    ids=["ucp", "uct", "ucm"],
+    ids=["ucp", "uct", "ucm", "ucs"],
 )
 def test_types_sizes_offsets_and_enumerators(both, names, required):
     ours, theirs = both(names)
@@ -67,7 +75,8 @@ def test_macros(both):
 
 
 @pytest.mark.parametrize(
-    ("names", "required"), [(UCP, "ucp_"), (UCT, "uct_"), (UCM, "ucm_.*set_e")]
+    ("names", "required"),
+    [(UCP, "ucp_"), (UCT, "uct_"), (UCM, "ucm_.*set_e"), (UCS, "ucs_mpool_init")],
 )
 def test_functions(both, names, required):
     ours, theirs = both(names)

@@ -39,7 +39,7 @@ def test_the_core_needs_only_the_c_runtime(rucx):
 
 
 def test_exports_filters_headers_and_docs_name_the_same_symbols(rucx, tmp_path):
-    core = exported(rucx.prefix / "lib/librucx.so.0") - {"rucx_log_write"}
+    core = exported(rucx.prefix / "lib/librucx.so.0")
     for name in ("ucp", "uct", "ucs", "ucm"):
         own = {symbol for symbol in core if symbol.replace("void_", "ucs_").startswith(name)}
         assert exported(rucx.prefix / f"lib/lib{name}.so.0") == own
@@ -49,9 +49,12 @@ def test_exports_filters_headers_and_docs_name_the_same_symbols(rucx, tmp_path):
         include, [str(p.relative_to(include)) for p in include.rglob("*.h")], tmp_path
     )
     declared = {name for name, text in headers.prototypes().items() if text.startswith("extern")}
-    variables = re.findall(r"extern [^(;]*\b(uc[ptsm]_\w+)(?:\[\d*\])?;", headers.compile("-E"))
-    load_only = set((REPO / "capi/src/ucs/load_only.rs").read_text().split())
-    assert declared.union(variables) == core - load_only
+    variables = re.findall(
+        r"extern [^(;]*\b(uc[ptsm]_\w+|void_class)(?:\[\d*\])?;", headers.compile("-E")
+    )
+    sources = "".join(path.read_text() for path in REPO.glob("capi/src/ucs/private/*.rs"))
+    private = {*re.findall(r"(?:fn|mut|of) `?(ucs_\w+)", sources), "ucs_fatal_error_format"}
+    assert declared.union(variables) == core - private
     assert set(re.findall(r"\| `(\w+)`", (REPO / "docs/functions.md").read_text())) == core
 
 
@@ -94,18 +97,16 @@ def test_reported_memory_events_reach_handlers_in_order(library, services):
     ]
 
 
-@pytest.mark.parametrize("ucc", [False, True], ids=["default", "ucc"])
-def test_open_mpi_5_runs_without_uct_and_ucc(rucx, compile_c, net, loader_log, ucc):
+def test_open_mpi_5_runs_with_every_uct_domain(rucx, compile_c, net, loader_log):
     prefix = require(CLIENTS / "openmpi5")
     cc = ["env", "OMPI_CC=cc", prefix / "bin/mpicc"]
     program = compile_c.build(REPO / "examples/mpi_ring.c", cc=cc)
     settings = {"pml": "ob1", "btl": "self,sm,uct", "btl_uct_memory_domains": "all"}
-    settings |= {"coll_ucc_enable": int(ucc), "coll_ucc_priority": 100}
     env = {f"OMPI_MCA_{name}": value for name, value in settings.items()}
     mpirun = [prefix / "bin/mpirun", "--allow-run-as-root", "--oversubscribe", "-n", 2]
     result = net.run(rucx.client_command(*mpirun, program), env=env | loader_log.env)
     assert ": 0 words damaged" in result.stdout
-    assert "UCC cannot run" in result.stderr if ucc else result.stderr == ""
+    assert result.stderr == ""
     loader_log.assert_only(rucx)
 
 

@@ -21,8 +21,8 @@ CLIENTS = {
         "openmpi5/lib/libmpi.so",
         "openmpi5/lib/libopen-pal.so",
         "openmpi5/lib/liboshmem.so",
-        "openmpi5/lib/libucc.so",
     ],
+    "UCC": ["openmpi5/lib/libucc.so", "openmpi5/lib/ucc/*.so"],
     "Open MPI 4.1": [
         f"{_DEBIAN}/libmca_common_ucx.so.*",
         f"{_DEBIAN}/openmpi/lib/openmpi3/mca_*_ucx.so",
@@ -31,14 +31,14 @@ CLIENTS = {
     "MPICH 4.0": [f"{_DEBIAN}/libmpich.so"],
     "UCXX": [f"{_WHEELS}/libucxx/lib64/*.so", f"{_WHEELS}/ucxx/**/*.so"],
     "NIXL": [f"{_WHEELS}/nixl_cu12.libs/nixl/libplugin_UCX.so"],
+    "UCX's tools": ["openmpi5/bin/ucx_info", "openmpi5/bin/ucx_perftest*", "openmpi5/bin/io_demo"],
 }
 
 _EXPORT = re.compile(
     r"((?:^[ \t]*///.*\n)*)(?:^[ \t]*#\[[^\]]*\]\n)+"
-    r'[ \t]*pub (?:(?:unsafe )?extern "C" fn|static(?: mut)?) (uc[ptsm]_\w+)',
+    r'[ \t]*pub (?:(?:unsafe )?extern "C" fn|static(?: mut)?) (uc[ptsm]_\w+|void_class)',
     re.MULTILINE,
 )
-_LOAD_ONLY = re.compile(r"^load_only! \{\n.*;\n([^}]*)\}", re.MULTILINE)
 
 _INTRODUCTION = """\
 # Functions
@@ -49,9 +49,8 @@ Every symbol that rucx exports, and the clients whose binaries import it. The he
 A function marked "no" exists so that programs link and load. If it returns a status, that is
 `UCS_ERR_UNSUPPORTED`.
 
-Open MPI's columns include OpenSHMEM, and UCXX's includes what Dask uses. Open MPI 5's also includes
-the UCC library that it links. Most of `libucs` is there only to let that library load, and has no
-header; UCC itself does not run on rucx.
+Open MPI's columns include OpenSHMEM, and UCXX's includes what Dask uses. `libucs` and `libucm` hold
+what these clients import; see [UCS](ucs.md).
 """
 
 
@@ -61,8 +60,6 @@ def exports() -> Iterator[tuple[str, bool]]:
         source = path.read_text()
         for documentation, name in _EXPORT.findall(source):
             yield name, not documentation.lstrip().startswith("/// Unsupported:")
-        for names in _LOAD_ONLY.findall(source):
-            yield from ((name, False) for name in names.split())
 
 
 def library_of(symbol: str) -> str:

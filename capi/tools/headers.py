@@ -22,8 +22,9 @@ INCLUDE = REPO / "include"
 # The types that have only a typedef in UCX. C++ mangles that name, so here it is also the tag.
 UNTAGGED = r"\w+_t|ucp_req_attr_field"
 
-# Rust has no packed enum and no union without members.
+# Rust has no packed enum, no union without members and no field named `super`.
 CORRECTIONS = {
+    " super_;": " super;",
     "enum ucs_status_t {": "enum __attribute__((packed)) ucs_status_t {",
     "struct uct_device_mem_elem;": "union uct_device_mem_elem;",
     "struct uct_device_mem_elem ": "union uct_device_mem_elem ",

@@ -1,12 +1,13 @@
 """Open MPI and MPICH pass checked programs, with their traffic going through the library."""
 
+import re
 import shlex
 from pathlib import Path
 
 import pytest
 
 from harness import require
-from harness.mpi import MPICH4, MPICH5, MPIS, OPENMPI4, Launcher
+from harness.mpi import MPICH4, MPICH5, MPIS, OPENMPI4, OPENMPI5, Launcher
 from harness.traffic import TCP, TRANSPORTS
 
 pytestmark = pytest.mark.client
@@ -37,6 +38,7 @@ def run_checked(launcher, net, ranks, name, **options):
         skipped = skipped + BROKEN_ON_STOCK.get(launcher.mpi, [])
     result = launcher.run(net, ranks, [program, *skipped], **options)
     assert f"passed on {ranks} ranks" in result.stdout
+    return result
 
 
 @pytest.mark.parametrize("ranks", [2, 5])
@@ -52,6 +54,19 @@ def test_one_host(launcher, net, program, transport, ranks):
 @pytest.mark.parametrize("transport", TRANSPORTS, ids=str)
 def test_threads(launcher, net, transport):
     run_checked(launcher, net, 2, "threads", env=transport.env, threads=4)
+    transport.assert_carried_payload(net)
+
+
+@pytest.mark.parametrize("ranks", [2, 5])
+@pytest.mark.parametrize("transport", TRANSPORTS, ids=str)
+def test_ucc(library, compile_c, net, transport, ranks):
+    env = {"OMPI_MCA_coll_ucc_enable": 1, "OMPI_MCA_coll_ucc_priority": 100}
+    env |= {"UCC_COLL_TRACE": "info", **transport.env}
+    launcher = Launcher(OPENMPI5, library, compile_c)
+    trace = run_checked(launcher, net, ranks, "collectives", env=env).output
+    # UCC names each collective that it starts, and the layer that carries it.
+    started = set(re.findall(r"coll_init: (\w+).*TL_UCP", trace))
+    assert started >= {"Barrier", "Bcast", "Allreduce", "Allgather", "Alltoall"}
     transport.assert_carried_payload(net)
 
 

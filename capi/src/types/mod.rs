@@ -6,6 +6,7 @@
 mod am;
 mod async_context;
 mod callbackq;
+mod class;
 mod compat;
 mod config;
 mod context;
@@ -15,13 +16,21 @@ mod device;
 mod endpoint;
 mod handles;
 mod linear_func;
+mod list;
 mod listener;
 mod memory;
 mod memory_type;
+mod mpool;
+mod parser;
+mod pgtable;
+mod profile;
 mod request;
+mod spinlock;
 mod stats;
 mod status;
 mod stream;
+mod string_buffer;
+mod string_set;
 mod tag;
 mod thread_mode;
 mod time;
@@ -32,10 +41,11 @@ mod version;
 mod worker;
 
 pub use self::{
-    am::*, async_context::*, callbackq::*, compat::*, config::*, context::*, cpu_set::*,
-    datatype::*, device::*, endpoint::*, handles::*, linear_func::*, listener::*, memory::*,
-    memory_type::*, request::*, stats::*, status::*, stream::*, tag::*, thread_mode::*, time::*,
-    topo::*, ucm::*, uct::*, version::*, worker::*,
+    am::*, async_context::*, callbackq::*, class::*, compat::*, config::*, context::*, cpu_set::*,
+    datatype::*, device::*, endpoint::*, handles::*, linear_func::*, list::*, listener::*,
+    memory::*, memory_type::*, mpool::*, parser::*, pgtable::*, profile::*, request::*,
+    spinlock::*, stats::*, status::*, stream::*, string_buffer::*, string_set::*, tag::*,
+    thread_mode::*, time::*, topo::*, ucm::*, uct::*, version::*, worker::*,
 };
 
 use libc::{intptr_t, off_t, sockaddr, sockaddr_storage, socklen_t, ssize_t, uintptr_t};

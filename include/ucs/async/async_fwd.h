@@ -15,20 +15,10 @@ struct ucs_async_context;
 /** Serialises a UCT worker with its event handlers. */
 typedef struct ucs_async_context ucs_async_context_t;
 
-/**
- * Creates a context for `uct_worker_create`.
- *
- * # Safety
- * `async_p` must be writable.
- */
+/** Creates a context for `uct_worker_create`. */
 ucs_status_t ucs_async_context_create(ucs_async_mode_t mode, ucs_async_context_t **async_p);
 
-/**
- * Destroys a context.
- *
- * # Safety
- * `context` must come from `ucs_async_context_create`.
- */
+/** Destroys a context. */
 void ucs_async_context_destroy(ucs_async_context_t *context);
 
 END_C_DECLS

@@ -14,9 +14,6 @@ BEGIN_C_DECLS
 /** The name of each `ucs_log_level_t`. That of `UCS_LOG_LEVEL_LAST` is NULL. */
 extern const char *ucs_log_level_names[14];
 
-/** In log.c. It formats the message and calls [`rucx_log_write`]. */
-extern void rucx_log_format(void);
-
 /** Writes one line to the log, whatever its level. The message is cut at 2047 bytes. */
 void ucs_log_dispatch(const char *file, unsigned line, const char *function, ucs_log_level_t level,
                       ucs_log_component_config_t *component, const char *format, ...)

@@ -44,6 +44,9 @@ typedef enum ucs_mem_flags {
 /** The name of each `ucs_memory_type_t`, as settings spell it, and then NULL. */
 extern const char *ucs_memory_type_names[12];
 
+/** A description of each `ucs_memory_type_t`. */
+extern const char *ucs_memory_type_descs[11];
+
 /** A bit for each kind that the CPU can read and write in place. */
 #define UCS_MEMORY_TYPES_CPU_ACCESSIBLE \
     (UCS_BIT(UCS_MEMORY_TYPE_HOST) | UCS_BIT(UCS_MEMORY_TYPE_ZE_HOST) | \

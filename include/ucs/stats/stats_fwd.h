@@ -4,9 +4,20 @@
 #ifndef RUCX_UCS_STATS_STATS_FWD_H
 #define RUCX_UCS_STATS_STATS_FWD_H
 
+/* Statistics. */
+
+#include <ucs/sys/compiler_def.h>
+
+BEGIN_C_DECLS
+
 struct ucs_stats_node;
 
 /** A node in a tree of counters. */
 typedef struct ucs_stats_node ucs_stats_node_t;
+
+/** Returns NULL, as in a UCX built without statistics. */
+ucs_stats_node_t *ucs_stats_get_root(void);
+
+END_C_DECLS
 
 #endif

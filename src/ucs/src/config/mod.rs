@@ -272,3 +272,15 @@ pub fn parse_size(text: &str) -> Result<usize> {
         }
     }
 }
+
+/// Yes or no, as the settings spell them.
+pub fn parse_boolean(text: &str) -> Option<bool> {
+    value::boolean(text.trim()).ok()
+}
+
+/// Every line of `ucx.conf` that applies, the weakest first, for clients with settings of their own.
+pub fn file_assignments() -> Vec<Assignment> {
+    let mut all = Sources::read(host::install_prefix().as_deref(), None).assignments;
+    all.retain(|given| given.origin != Origin::Environment);
+    all
+}

@@ -4,12 +4,40 @@
 #ifndef RUCX_UCS_SYS_TOPO_BASE_TOPO_H
 #define RUCX_UCS_SYS_TOPO_BASE_TOPO_H
 
-#include <stdint.h>
+/* The devices of this host. */
+
+#include <ucs/type/status.h>
+
+BEGIN_C_DECLS
 
 /** No device, or an unknown one. */
 #define UCS_SYS_DEVICE_ID_UNKNOWN UINT8_MAX
 
 /** The index of a device on this host. */
 typedef uint8_t ucs_sys_device_t;
+
+/** What lies between two devices. */
+typedef struct ucs_sys_dev_distance {
+    /** In seconds. */
+    double latency;
+    /** In bytes a second. rucx assumes no limit. */
+    double bandwidth;
+} ucs_sys_dev_distance_t;
+
+/** How many network adapters there are. They are numbered from 0. */
+unsigned int ucs_topo_num_devices(void);
+
+/** The name of a device, such as `mlx5_0`. */
+const char *ucs_topo_sys_device_get_name(ucs_sys_device_t sys_dev);
+
+/** Estimates the distance between two devices. An unknown one is near everything. */
+ucs_status_t ucs_topo_get_distance(ucs_sys_device_t device1,
+                                   ucs_sys_device_t device2,
+                                   ucs_sys_dev_distance_t *distance);
+
+/** Estimates the distance from a device to the memory of the node that this thread runs on. */
+void ucs_topo_get_memory_distance(ucs_sys_device_t sys_dev, ucs_sys_dev_distance_t *distance);
+
+END_C_DECLS
 
 #endif
