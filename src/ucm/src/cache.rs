@@ -166,6 +166,11 @@ impl<R> Cache<R> {
         Ok(region)
     }
 
+    /// Whether registrations are kept. Like [`get`](Self::get), asking installs the hooks.
+    pub fn is_on(&self) -> bool {
+        self.current().is_some()
+    }
+
     /// Lets go now of what has been unmapped, and with it of the pages that it pins.
     pub fn sweep(&self) {
         if self.unmapped.is_filled() {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ucs::{Result, Status, config::Settings};
 use uct::registry::{self, Resource};
 
-use crate::{UserArea, rma::Regions};
+use crate::{UserArea, rdma::Adapters, rma::Regions};
 
 /// What the user said it needs.
 #[derive(Clone, Copy, Default)]
@@ -39,6 +39,7 @@ pub struct Context {
     pub(crate) resources: Vec<Resource>,
     pub(crate) user_area: UserArea,
     pub(crate) regions: Regions,
+    pub(crate) adapters: Adapters,
 }
 
 impl Context {
@@ -64,6 +65,7 @@ impl Context {
             features,
             api_minor,
             shared_by_threads,
+            adapters: Adapters::new(&resources, &settings),
             regions: Regions::new(settings.clone(), shares_memory),
             settings,
             resources,

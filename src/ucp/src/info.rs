@@ -25,22 +25,15 @@ impl Context {
         writeln!(out, "#")
     }
 
-    /// This context's copy of a device's name.
-    fn device(&self, name: &str) -> &str {
-        let devices = self.resources.iter().flat_map(|resource| &resource.devices);
-        devices.map(Device::name).find(|own| *own == name).unwrap_or_default()
-    }
-
-    /// The name of the device that has `ip`, or else of the first.
-    fn net_device(&self, ip: Option<std::net::IpAddr>) -> &str {
+    /// The name of the device of `tl` that is meant, or else of its first.
+    fn device(&self, tl: &str, is_meant: impl Fn(&&Device) -> bool) -> &str {
         let devices = || {
             self.resources
                 .iter()
-                .filter(|resource| resource.tl == registry::TCP.name)
+                .filter(|resource| resource.tl == tl)
                 .flat_map(|resource| &resource.devices)
         };
-        let has_it = |device: &&Device| matches!(device, Device::Net(interface) if Some(interface.address) == ip);
-        devices().find(has_it).or(devices().next()).map_or("", Device::name)
+        devices().find(is_meant).or(devices().next()).map_or("", Device::name)
     }
 }
 
@@ -73,15 +66,9 @@ impl Endpoint {
         self.worker().with(|state| {
             let link = state.link_for(self).ok().and_then(|key| state.core.links.get(key));
             let lane = |tl: &'static str, ip| {
-                (
-                    tl,
-                    if tl == registry::TCP.name {
-                        context.net_device(ip)
-                    } else {
-                        Device::Memory.name()
-                    },
-                )
+(tl, context.device(tl, |device| matches!(device, Device::Net(interface) if Some(interface.address) == ip)))
             };
+            let named = |tl, name: &str| (tl, context.device(tl, |device| device.name() == name));
             let lanes = match link.map(|link| link.lane.as_ref()) {
                 None => Vec::new(),
                 Some(Some(Lane::Sm(sm))) if sm.is_loopback() => {
@@ -91,9 +78,12 @@ impl Endpoint {
                     vec![lane(registry::POSIX.name, None), lane(registry::CMA.name, None)]
                 }
                 Some(Some(Lane::Sm(_))) => vec![lane(registry::POSIX.name, None)],
+                Some(Some(Lane::Rc(rc))) => {
+                    rc.ports().map(|port| named(registry::RC_VERBS.name, &port.name)).collect()
+                }
                 Some(Some(Lane::Tcp(tcp))) => vec![lane(registry::TCP.name, tcp.local_ip())],
                 Some(Some(Lane::Ud(ud))) => {
-                    vec![(registry::UD_VERBS.name, context.device(ud.device()))]
+                    vec![named(registry::UD_VERBS.name, ud.device())]
                 }
                 Some(None) => {
                     let planned = self
@@ -123,7 +113,7 @@ impl Endpoint {
             [("self", _)] => (3e-8, 1e10),
             [("posix", _), _] => (2e-7, 1.5e10),
             [("posix", _)] => (2e-7, 8e9),
-            [(_, device), ..] => {
+            [(tl, device), ..] => {
                 let devices =
                     self.worker().context.resources.iter().flat_map(|resource| &resource.devices);
                 let speed =
@@ -136,7 +126,10 @@ impl Endpoint {
                             Device::Memory => None,
                         },
                     );
-                (1e-5, speed.map_or(4e9, |megabits| f64::from(megabits) * 1e6 / 8.0))
+                (
+                    if tl == registry::TCP.name { 1e-5 } else { 1.5e-6 },
+                    speed.map_or(4e9, |megabits| f64::from(megabits) * 1e6 / 8.0),
+                )
             }
             [] => return f64::INFINITY,
         };

@@ -4,7 +4,7 @@
 
 use ucs::wire::Reader;
 
-const MAX_WORDS: usize = 6;
+const MAX_WORDS: usize = 7;
 
 /// An encoded header.
 pub(crate) struct Header {
@@ -100,6 +100,10 @@ messages! {
     17 Close {}
     /// The sender has no more use for the link. It closes when both sides have said so.
     18 Bye {}
+    /// The two kinds of offer, where the receiver's adapter may read the bytes with a 32-bit key for
+    /// each rail.
+    19 TagExposed { tag, op, length, address, epoch, keys, more_keys }
+    20 ActiveExposed { envelope, op, length, address, epoch, keys, more_keys }
 }
 
 impl Message {

@@ -8,6 +8,7 @@ use crate::{
     endpoint::EpKey,
     link::LinkKey,
     message::{DONE, Message},
+    rdma::Posted,
     request::Request,
     rma::Fetched,
     rndv::{Incoming, Outbound},
@@ -31,6 +32,7 @@ pub(crate) enum OpKind {
     /// A get, or an offer that comes as `Data`.
     Incoming(Incoming),
     Atomic(Fetched),
+    Posted(Posted),
     /// Confirms the link's first `writes` writes. A `barrier` holds back all that follows it.
     Flush {
         writes: u64,
@@ -41,6 +43,7 @@ pub(crate) enum OpKind {
 impl OpKind {
     fn is_read(&self) -> bool {
         matches!(self, Self::Atomic(_) | Self::Incoming(Incoming { offer: None, .. }))
+            || matches!(self, Self::Posted(posted) if posted.is_awaited())
     }
 }
 
@@ -115,6 +118,9 @@ impl Core {
 
     pub(crate) fn on_done(&mut self, link: LinkKey, op: u64, mut status: Status, value: u64) {
         let Some((key, op)) = self.op_named(link, op) else { return };
+        if matches!(op.kind, OpKind::Posted(_)) {
+            return;
+        }
         if status.is_error() && op.is_unwatched_read() {
             self.links.get_mut(link).map(|link| link.rma.failed.get_or_insert(status));
             return self.end_op(key, status);

@@ -21,6 +21,8 @@ pub enum Event<'a> {
     Data { cookie: u64, data: &'a [u8] },
     /// The next bytes of that message, already written where [`Destinations`] said.
     Placed { cookie: u64, length: usize },
+    /// The [`Work`](crate::ib::rc::Work) with this token has ended well.
+    Completed { cookie: u64, token: u64 },
     /// The connection has ended, and all that arrived on it has been delivered.
     Lost { cookie: u64, status: Status },
 }

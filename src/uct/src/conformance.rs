@@ -1,5 +1,6 @@
 //! What every transport must do, checked on each through [`Port`](crate::Port), [`Iface`] and [`Ep`].
 
+mod rc_memory;
 mod rig;
 mod ud_faults;
 
@@ -39,6 +40,7 @@ suite!(posix, Posix, both_ends_send loss_follows_the_last_message an_offer_is_ca
     an_offer_gives_no_address);
 suite!(cma, Cma, both_ends_send loss_follows_the_last_message an_offer_is_cancelled_or_taken
     an_offer_is_pulled a_pull_is_helped a_withdrawn_offer_fails);
+suite!(rc, Rc, both_ends_send loss_follows_the_last_message);
 suite!(tcp4, Tcp4, both_ends_send loss_follows_the_last_message);
 suite!(tcp6, Tcp6, both_ends_send loss_follows_the_last_message);
 suite!(ud, Ud, both_ends_send loss_follows_the_last_message);
@@ -146,6 +148,9 @@ fn room_wakes_a_blocked_sender(mut rig: Rig) {
     if rig.transport == Transport::Ud {
         // The departure of what is staged would wake it too.
         until("all that was taken has left", || rig.lane().flush());
+    }
+    if rig.transport == Transport::Rc {
+        rc_memory::await_confirmations(&mut rig);
     }
     rig.nodes[0].worker.waker.as_ref().unwrap().clear();
     assert_eq!(rig.nodes[0].ifaces.arm(), rig.transport != Transport::Itself);

@@ -14,6 +14,7 @@ use crate::{
 /// A new connection on its way from the service thread to its worker.
 pub enum Connection {
     Sm(sm::Connection),
+    Rc(Box<ib::rc::Connection>),
     Tcp(tcp::Connection),
     Ud(ib::ud::Connection),
 }
@@ -52,6 +53,11 @@ impl Ifaces {
     pub fn attach(&mut self, connection: Connection, cookie: u64) -> Result<Lane> {
         match connection {
             Connection::Sm(connection) => self.sm.attach(connection, cookie).map(Lane::Sm),
+            Connection::Rc(connection) => {
+                self.ib.active = true;
+                let poller = self.ib.rc.as_mut().expect("its port has made the connection");
+                poller.attach(*connection, cookie).map(Lane::Rc)
+            }
             Connection::Tcp(connection) => self.tcp.attach(connection, cookie).map(Lane::Tcp),
             Connection::Ud(connection) => self.ib.attach_ud(connection, cookie).map(Lane::Ud),
         }
@@ -71,6 +77,7 @@ impl Ifaces {
 /// The sending side of a connection of any transport.
 pub enum Lane {
     Sm(SmEp),
+    Rc(ib::rc::RcEp),
     Tcp(TcpEp),
     Ud(ib::ud::UdEp),
 }
@@ -80,6 +87,7 @@ impl Lane {
     pub fn set_lingering(&mut self, lingers: bool) {
         match self {
             Self::Sm(_) => {}
+            Self::Rc(ep) => ep.set_lingering(lingers),
             Self::Tcp(ep) => ep.set_lingering(lingers),
             Self::Ud(ep) => ep.set_lingering(lingers),
         }
@@ -90,6 +98,7 @@ macro_rules! on_lane {
     ($lane:expr, $ep:ident => $call:expr) => {
         match $lane {
             Lane::Sm($ep) => $call,
+            Lane::Rc($ep) => $call,
             Lane::Tcp($ep) => $call,
             Lane::Ud($ep) => $call,
         }

@@ -73,6 +73,16 @@ pub static CMA: Tl = Tl {
     open: sm::cma::open,
 };
 
+/// The accelerated names select it too, and so do those of DC, which it stands in for.
+pub static RC_VERBS: Tl = Tl {
+    name: "rc_verbs",
+    id: 4,
+    aliases: &["ib", "rc", "rc_v", "rc_x", "rc_mlx5", "dc", "dc_x", "dc_mlx5"],
+    devices: TCP.devices,
+    query_devices: ib::query_devices,
+    open: ib::rc::open,
+};
+
 pub static TCP: Tl = Tl {
     name: "tcp",
     id: 3,
@@ -92,7 +102,7 @@ pub static UD_VERBS: Tl = Tl {
 };
 
 /// Fastest first, which is the order in which a peer is tried.
-pub static TRANSPORTS: [&Tl; 5] = [&SELF, &POSIX, &CMA, &UD_VERBS, &TCP];
+pub static TRANSPORTS: [&Tl; 6] = [&SELF, &POSIX, &CMA, &RC_VERBS, &UD_VERBS, &TCP];
 
 pub fn find_tl(name: &str) -> Option<&'static Tl> {
     TRANSPORTS.into_iter().find(|tl| tl.name == name)
@@ -128,7 +138,7 @@ impl Resource {
     }
 }
 
-fn allows(list: &AllowList, is_meant: impl Fn(&str) -> bool) -> bool {
+pub(crate) fn allows(list: &AllowList, is_meant: impl Fn(&str) -> bool) -> bool {
     match list {
         AllowList::All => true,
         AllowList::Only(words) => words.iter().any(|word| is_meant(word)),
@@ -196,7 +206,7 @@ pub fn select(settings: &Settings) -> Result<Vec<Resource>> {
     if resources.iter().all(|resource| resource.tl == CMA.name) {
         return Err(Status::NO_DEVICE.because(format_args!(
             "no usable transport is left by UCX_TLS={} and UCX_NET_DEVICES={}; \
-             messages need one of self, posix (sm) and tcp",
+             messages need one of self, posix (sm), tcp and an RDMA transport",
             settings.tls, settings.net_devices
         )));
     }
@@ -211,7 +221,12 @@ mod tests {
         let mut config = ucs::config::Config::default();
         config.modify("TLS", tls)?;
         let resources = select(config.settings())?;
-        Ok(resources.iter().map(|r| r.tl).filter(|tl| *tl != "tcp").collect::<Vec<_>>().join(","))
+        Ok(resources
+            .iter()
+            .map(|r| r.tl)
+            .filter(|tl| *tl != "tcp" && !tl.ends_with("_verbs"))
+            .collect::<Vec<_>>()
+            .join(","))
     }
 
     #[test]
@@ -226,7 +241,7 @@ mod tests {
         ] {
             assert_eq!(selected(tls).unwrap(), expected, "UCX_TLS={tls}");
         }
-        for tls in ["rc", "cma", "\\sm"] {
+        for tls in ["cuda", "cma", "\\sm"] {
             assert_eq!(selected(tls).unwrap_err().status(), Status::NO_DEVICE, "UCX_TLS={tls}");
         }
     }

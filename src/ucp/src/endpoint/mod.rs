@@ -33,7 +33,7 @@ pub(crate) type EpKey = Key<Rc<Endpoint>>;
 
 /// An operation that must complete within its call is refused if it is longer. Up to this size a
 /// message goes into a ring whole or not at all.
-const AT_ONCE: usize = 2048;
+pub(crate) const AT_ONCE: usize = 2048;
 
 type OnError = unsafe extern "C" fn(*mut c_void, *const Endpoint, Status);
 

@@ -1,7 +1,7 @@
 //! Who uses a link, and how it ends: by agreement, or by failure.
 
 use ucs::{Error, Status};
-use uct::Ep;
+use uct::{Ep, Lane};
 
 use super::{Entry, Inflow, LinkKey, Outgoing, Role, Sink};
 use crate::{
@@ -124,8 +124,9 @@ impl Core {
         }
         let ops = if has_ops { self.ops.keys_where(|op| op.ep == ep.key) } else { Vec::new() };
         for op in ops {
-            match self.ops.get(op).map(|op| &op.kind) {
+            match self.ops.get_mut(op).map(|op| &mut op.kind) {
                 Some(OpKind::Offer(_)) => self.withdraw(op, status),
+                Some(OpKind::Posted(posted)) => posted.status = status,
                 _ => self.end_op(op, status),
             }
         }
@@ -205,6 +206,9 @@ impl Core {
         self.forget_link(key);
         self.dialing.remove(&key);
         let Some(mut link) = self.links.remove(key) else { return 0 };
+        if let Some(Lane::Rc(lane)) = &link.lane {
+            lane.halt();
+        }
         let mut failed = self.drop_sends(&mut link, status);
         for rail in link.rails.take().into_iter().flatten() {
             self.end_link(rail, status);

@@ -12,7 +12,7 @@ mod wireup;
 use std::{collections::VecDeque, sync::Arc};
 
 use ucs::{Key, config::Settings, os::service::Task};
-use uct::{Ep, Lane, Peer};
+use uct::{Ep, Lane, Peer, Port, registry::RC_VERBS};
 
 pub(crate) use self::{
     receive::{Inflow, Piece, Sink},
@@ -23,8 +23,8 @@ use crate::{endpoint::EpKey, message::Message, request::Request, rma::Accesses, 
 
 pub(crate) type LinkKey = Key<Link>;
 
-/// From this size on, a message to a local peer is announced and copied once.
-const RENDEZVOUS_LOCAL: usize = (32 << 10) + 1;
+/// From this size on, a message is announced and copied once, if the lane can reach its memory.
+const RENDEZVOUS_DIRECT: usize = (32 << 10) + 1;
 /// The same over TCP, where it only saves the receiver from holding an unexpected message.
 const RENDEZVOUS_NETWORK: usize = (256 << 10) + 1;
 
@@ -77,7 +77,7 @@ pub(crate) struct Link {
     leaving: bool,
     said_bye: bool,
     heard_bye: bool,
-    watched: bool,
+    pub watched: bool,
 
     /// The peer's address, on the side that dialed.
     peer: Option<Arc<Peer>>,
@@ -124,10 +124,10 @@ impl Link {
     }
 
     /// An empty message is always eager.
-    fn threshold(settings: &Settings, same_host: bool, shared_memory: bool) -> usize {
+    fn threshold(settings: &Settings, same_host: bool, is_direct: bool) -> usize {
         let chosen =
             if same_host { settings.rndv_thresh_intra } else { settings.rndv_thresh_inter };
-        chosen.unwrap_or(if shared_memory { RENDEZVOUS_LOCAL } else { RENDEZVOUS_NETWORK }).max(1)
+        chosen.unwrap_or(if is_direct { RENDEZVOUS_DIRECT } else { RENDEZVOUS_NETWORK }).max(1)
     }
 
     /// Sends a message at once, with no request, if the lane can.
@@ -168,6 +168,12 @@ impl Link {
 
     pub fn has_rails(&self) -> bool {
         self.rails.as_ref().is_some_and(|rails| !rails.is_empty())
+    }
+
+    /// Whether it is a dial that will likely give a lane with an adapter.
+    pub fn expects_adapter(&self, ports: &[Arc<dyn Port>]) -> bool {
+        let is_rc = |peer: &Arc<Peer>| first_route(ports, peer).is_ok_and(|tl| tl == RC_VERBS.name);
+        self.lane.is_none() && (self.rma.deferred || self.peer.as_ref().is_some_and(is_rc))
     }
 
     /// Whether it is a dial that nothing waits for any more.

@@ -128,6 +128,9 @@ impl Core {
             Event::Placed { cookie, length } => {
                 self.on_piece(LinkKey::from_bits(cookie), Piece::Placed(length))
             }
+            Event::Completed { cookie, token } => {
+                self.on_completed(LinkKey::from_bits(cookie), token)
+            }
             Event::Lost { cookie, status } => self.on_lost(LinkKey::from_bits(cookie), status),
         }
         self.polling = false;
@@ -174,6 +177,22 @@ impl Core {
                 let offer = Offered::new(key, op, offered, address, slot).ok_or(BROKEN)?;
                 self.on_active(key, envelope, length, Some(offer))?.into()
             }
+            (
+                Message::ActiveExposed {
+                    envelope,
+                    op,
+                    length: offered,
+                    address,
+                    epoch,
+                    keys,
+                    more_keys,
+                },
+                _,
+            ) => {
+                let offer = Offered::new(key, op, offered, address, epoch).ok_or(BROKEN)?;
+                self.on_active(key, envelope, length, Some(offer.with_keys(keys, more_keys)))?
+                    .into()
+            }
             (Message::Stream { endpoint }, _) => self
                 .endpoint_named(key, endpoint as u32, false)
                 .map_or(Sink::Nowhere, Sink::Stream)
@@ -209,6 +228,10 @@ impl Core {
         match message {
             Message::TagOffer { tag, op, length, address, slot } => {
                 self.on_tag_offer(tag, Offered::new(key, op, length, address, slot)?)
+            }
+            Message::TagExposed { tag, op, length, address, epoch, keys, more_keys } => {
+                let offer = Offered::new(key, op, length, address, epoch)?;
+                self.on_tag_offer(tag, offer.with_keys(keys, more_keys))
             }
             Message::Help { op, address } => self.on_help(key, op, address),
             Message::Ready { op, sink, packed } => self.on_ready(key, op, sink, packed != 0)?,

@@ -3,7 +3,7 @@
 use std::mem;
 
 use ucs::{Result, Status};
-use uct::{Ep, Gather, Sent};
+use uct::{Ep, Gather, Lane, Sent, ib::rc::Work};
 
 use super::{Link, LinkKey};
 use crate::{
@@ -44,6 +44,14 @@ impl Body {
             body.detach()?;
         }
         Ok(body)
+    }
+
+    /// What is left, if that is one run of the user's memory.
+    pub fn lent(&self) -> Option<&[u8]> {
+        self.buffer
+            .as_slice()
+            .filter(|_| self.own_sent == self.own.len())?
+            .get(self.offset..self.end)
     }
 
     /// Copies what is left of the user's memory, which is then no longer needed.
@@ -109,12 +117,22 @@ pub(crate) enum Entry {
     Mark(EpKey, Request),
     /// An access to mapped memory that a fence holds back.
     Local(EpKey, Request, Box<dyn FnOnce() -> Status>),
+    /// For the lane's adapter. Its token is an operation.
+    Work(EpKey, Work),
+    /// An access or flush that is begun only once the link has a lane, on which it depends how.
+    Deferred(EpKey, Request, Resume),
 }
+
+type Resume = Box<dyn FnOnce(&mut Core, LinkKey, Request)>;
 
 impl Entry {
     fn endpoint(&self) -> EpKey {
         match self {
-            Self::Send(Outgoing { ep, .. }) | Self::Mark(ep, _) | Self::Local(ep, ..) => *ep,
+            Self::Send(Outgoing { ep, .. })
+            | Self::Mark(ep, _)
+            | Self::Local(ep, ..)
+            | Self::Work(ep, _)
+            | Self::Deferred(ep, ..) => *ep,
             Self::Barrier(_) => EpKey::NONE,
         }
     }
@@ -157,6 +175,9 @@ impl Core {
                     self.links.get_mut(key).into_iter().for_each(Link::refresh);
                     self.enlist(key);
                 }
+            }
+            Entry::Deferred(_, request, resume) if link.lane.is_some() => {
+                resume(self, key, request)
             }
             entry => {
                 let was_clear = link.clear;
@@ -258,6 +279,13 @@ impl Core {
     #[inline]
     fn transmit(&mut self, key: LinkKey, mut outgoing: Outgoing, moved: &mut bool) -> Sent {
         let link = self.links.get_mut(key).expect("the caller has looked");
+        if let Link { lane: Some(Lane::Rc(_)), clear: true, .. } = link
+            && self.send_in_place(key, &mut outgoing).is_some()
+        {
+            *moved = true;
+            return Sent::Done;
+        }
+        let link = self.links.get_mut(key).expect("the caller has looked");
         let lane = link.lane.as_mut().expect("the caller has looked");
         let (header, before) = (outgoing.message.encode(), outgoing.body.remaining());
         let sent = lane.send(header.id, header.bytes(), &mut outgoing.body);
@@ -341,6 +369,8 @@ impl Core {
                     link.rma.held_back -= 1;
                     self.completions.finish(request, access());
                 }
+                Entry::Work(_, work) => self.start_work(key, work),
+                Entry::Deferred(..) => unreachable!("a link with a lane defers nothing"),
             }
             *moved = true;
         }
@@ -354,9 +384,12 @@ impl Core {
                 self.completions.finish_some(request, status);
                 self.end_op(op, status);
             }
-            Entry::Mark(_, request) | Entry::Local(_, request, _) => {
-                self.completions.finish(request, status)
+            Entry::Work(_, work) => {
+                self.end_op(work.token.map_or(OpKey::NONE, OpKey::from_bits), status)
             }
+            Entry::Mark(_, request)
+            | Entry::Local(_, request, _)
+            | Entry::Deferred(_, request, _) => self.completions.finish(request, status),
             Entry::Barrier(_) => {}
         }
     }
@@ -434,9 +467,13 @@ impl Core {
             .count()
     }
 
-    /// Moves the queue of a link that has sent nothing to the end of another's.
+    /// Moves the queue of a link that has sent nothing to the end of another's, or through its own
+    /// again now that it has a lane.
     pub(super) fn move_queue(&mut self, from: LinkKey, to: LinkKey) {
-        let queue = self.links.get_mut(from).map(|link| mem::take(&mut link.queue));
+        let queue = self.links.get_mut(from).map(|link| {
+            link.rma.deferred = false;
+            mem::take(&mut link.queue)
+        });
         queue.into_iter().flatten().for_each(|entry| self.post(to, entry));
     }
 }

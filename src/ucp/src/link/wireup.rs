@@ -63,8 +63,13 @@ async fn dial(ports: Vec<Arc<dyn Port>>, peer: Arc<Peer>) -> Result<Connection> 
             Ok(()) => match port.clone().dial(peer.clone(), Purpose::Shared).await {
                 Ok(connection) => {
                     if let Some((faster, error)) = missed.map(|index: usize| &reasons[index]) {
+                        let place = if host::may_be_local(peer.machine) {
+                            "is on this machine, but "
+                        } else {
+                            ""
+                        };
                         ucs::warn_once!(
-                            "{peer} is on this machine, but is reached by the slower {name}; {faster}: {error}"
+                            "{peer} {place}is reached by the slower {name}; {faster}: {error}"
                         );
                     }
                     ucs::info!("connected to {peer} by {name}");
@@ -300,8 +305,9 @@ impl State {
             .and_then(|mut lane| if link.watched { lane.watch().map(|()| lane) } else { Ok(lane) })
         {
             Ok(lane) => {
-                let (same_host, shared_memory) = match &lane {
+                let (same_host, is_direct) = match &lane {
                     Lane::Sm(_) => (true, true),
+                    Lane::Rc(_) => (false, true),
                     Lane::Tcp(lane) => (lane.is_loopback(), false),
                     Lane::Ud(_) => (false, false),
                 };
@@ -309,9 +315,12 @@ impl State {
                     lane.become_rail();
                 }
                 link.rendezvous_from =
-                    Link::threshold(&self.core.context.settings, same_host, shared_memory);
+                    Link::threshold(&self.core.context.settings, same_host, is_direct);
                 (link.lane, link.dialing, link.worth_waiting) = (Some(lane), None, false);
                 self.core.dialing.remove(&key);
+                if link.rma.deferred {
+                    self.core.move_queue(key, key);
+                }
                 self.core.push_out(key);
                 self.core.enlist(key);
             }

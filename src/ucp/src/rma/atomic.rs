@@ -82,6 +82,10 @@ impl Fetched {
         Self { place, wide }
     }
 
+    pub fn place(&self) -> *mut u8 {
+        self.place.as_ptr()
+    }
+
     #[inline(always)]
     pub fn store(&self, value: u64) {
         // SAFETY: as the maker vouched.

@@ -4,7 +4,7 @@ use std::{ptr::NonNull, slice};
 
 use ucs::{Error, Result, Status};
 
-use super::{Atomic, Fetched, RemoteKey, Rights, region::store};
+use super::{Atomic, Description, Fetched, RemoteKey, Rights, region::store};
 use crate::{
     Buffer, Call, Endpoint, Immediate, Outcome,
     core::Core,
@@ -15,7 +15,7 @@ use crate::{
     rndv::Incoming,
 };
 
-enum Access {
+pub(crate) enum Access {
     Put(Buffer),
     Get(Buffer),
     Atomic(Atomic, Option<Fetched>),
@@ -123,7 +123,9 @@ impl Endpoint {
     /// The quickest way to run an atomic. Gives the word's old value, or `None` if it does not apply.
     #[inline(always)]
     pub fn atomic_mapped(&self, atomic: Atomic, address: u64, key: &RemoteKey) -> Option<u64> {
-        let word = self.mapped(address, atomic.width(), Rights::BOTH, key)?;
+        let word = self
+            .mapped(address, atomic.width(), Rights::BOTH, key)
+            .filter(|_| !key.description.keys.device_atomics)?;
         // SAFETY: the access was admitted, and the word is aligned.
         (word.addr() & (atomic.width() - 1) == 0).then(|| unsafe { atomic.apply(word) })
     }
@@ -173,6 +175,13 @@ impl Endpoint {
         // SAFETY: as the caller vouches.
         let result = result.map(|place| unsafe { Fetched::new(place, atomic.wide) });
         let rights = Rights { read: result.is_some(), write: true };
+        let unmapped;
+        let key = if key.description.keys.device_atomics {
+            unmapped = RemoteKey { description: key.description, window: None };
+            &unmapped
+        } else {
+            key
+        };
         self.access(width, rights, Access::Atomic(atomic, result), address, key, call)
     }
 
@@ -204,7 +213,8 @@ impl Endpoint {
             |_| false,
             |core, link, request| {
                 for (offset, buffer, key) in puts {
-                    core.access(self, link, Access::Put(buffer), offset, key, request.share());
+                    let how = (key, call.immediate == Immediate::Required);
+                    core.access(self, link, Access::Put(buffer), offset, how, request.share());
                 }
                 core.completions.finish(request, Status::OK);
             },
@@ -252,7 +262,7 @@ impl Endpoint {
                     state.core.completions.finish(request, Status::NO_RESOURCE)
                 }
                 Status::OK => {
-                    state.core.access(self, self.link.get(), access, offset, key, request)
+                    state.core.access(self, self.link.get(), access, offset, (key, false), request)
                 }
                 status => state.core.completions.finish(request, status),
             });
@@ -262,22 +272,47 @@ impl Endpoint {
             call,
             if let Access::Put(buffer) = &access { buffer.length() } else { 0 },
             |link| needs_no_answer && link.rma.lets_pass(),
-            |core, link, request| core.access(self, link, access, offset, key, request),
+            |core, link, request| {
+                core.access(
+                    self,
+                    link,
+                    access,
+                    offset,
+                    (key, call.immediate == Immediate::Required),
+                    request,
+                )
+            },
         )
     }
 }
 
 impl Core {
-    /// Starts an access that has been admitted at `offset`, in its turn after any fence.
+    /// Starts an access that has been admitted at `offset`, in its turn after any fence. With
+    /// `at_once`, it is to end within the call.
     fn access(
         &mut self,
         ep: &Endpoint,
         link: LinkKey,
         access: Access,
         offset: usize,
-        key: &RemoteKey,
+        (key, at_once): (&RemoteKey, bool),
         request: Request,
     ) {
+        let Description { key: region, extent, ref keys, .. } = key.description;
+        let address = (extent.base + offset) as u64;
+        if self.context.adapters.exist() && key.window.is_none() {
+            if self.links.get(link).is_some_and(|link| link.expects_adapter(&self.ports))
+                && let Some(ep) = self.endpoints.get(ep.key).cloned()
+            {
+                let key = key.clone();
+                return self.defer(link, ep.key, request, move |core, link, request| {
+                    core.access(&ep, link, access, offset, (&key, false), request)
+                });
+            }
+            if let Some(plan) = self.plan(link, &access, address, keys, at_once) {
+                return self.carry_out(ep.key, link, plan, request);
+            }
+        }
         self.honour_fence(link, key.window.is_some());
         if let Some(window) = key.window.clone() {
             let perform = move || match window.at(offset) {
@@ -293,8 +328,6 @@ impl Core {
                 None => self.completions.finish(request, perform()),
             };
         }
-        let (region, address) =
-            (key.description.key, (key.description.extent.base + offset) as u64);
         let atomic_message = |atomic: &Atomic, op| Message::Atomic {
             region,
             address,
@@ -303,7 +336,7 @@ impl Core {
             swap: atomic.swap,
             op,
         };
-        self.note_access(link, matches!(access, Access::Put(_) | Access::Atomic(_, None)));
+        self.note_access(link, matches!(access, Access::Put(_) | Access::Atomic(_, None)), true);
         let (message, op) = match access {
             Access::Put(buffer) => {
                 return self.send_eagerly(

@@ -21,7 +21,7 @@ use super::{
     Rights,
     region::{Extent, UNMAPPED},
 };
-use crate::Context;
+use crate::{Context, rdma::Keys};
 
 const ENVELOPE: Envelope = Envelope { magic: *b"\x7frcK" };
 
@@ -31,6 +31,7 @@ pub(crate) struct Description {
     pub extent: Extent,
     /// The machine and the depot at which the region's file is to be had.
     pub depot: Option<(u64, Identity)>,
+    pub keys: Keys,
 }
 
 impl Description {
@@ -38,6 +39,7 @@ impl Description {
         let Extent { base, length, rights } = self.extent;
         let mut body = [self.key, base as u64, length as u64].map(u64::to_le_bytes).concat();
         body.push(u8::from(rights.read) | u8::from(rights.write) << 1);
+        self.keys.write(&mut body);
         if let Some((machine, depot)) = self.depot {
             body.extend(machine.to_le_bytes());
             depot.write(&mut body);
@@ -55,8 +57,9 @@ impl Description {
             length,
             rights: Rights { read: rights & 1 != 0, write: rights & 2 != 0 },
         };
+        let keys = Keys::read(&mut reader)?;
         let depot = reader.u64().zip(Identity::read(&mut reader));
-        Some(Self { key, extent, depot })
+        Some(Self { key, extent, depot, keys })
     }
 }
 
@@ -81,6 +84,7 @@ impl Window {
     }
 }
 
+#[derive(Clone)]
 pub struct RemoteKey {
     pub(crate) description: Description,
     pub(super) window: Option<Window>,

@@ -24,7 +24,7 @@ use super::{
     Description, Region, RemoteKey, Rights,
     region::{Extent, UNMAPPED},
 };
-use crate::Context;
+use crate::{Context, Features};
 
 /// The files of allocated regions that this process holds open.
 static FILES: AtomicU64 = AtomicU64::new(0);
@@ -143,7 +143,7 @@ pub enum Allocation {
 enum Origin {
     Own(Arc<Region>),
     /// Another context's, reached through its exported handle.
-    Imported(RemoteKey),
+    Imported(Box<RemoteKey>),
 }
 
 /// A user's handle on mapped memory. Dropping it unmaps.
@@ -177,7 +177,11 @@ impl Memory {
             }
         };
         let extent = Extent { base, length, rights };
+        let Features { rma, atomic32, atomic64, .. } = context.features;
+        // SAFETY: as the caller vouches; dropping closes it.
+        let expose = || unsafe { context.adapters.expose(extent) };
         let region = Arc::new(Region {
+            exposure: (rma || atomic32 || atomic64).then(expose).unwrap_or_default(),
             key: host::random_u64()?,
             extent,
             state: 0.into(),
@@ -207,7 +211,7 @@ impl Memory {
         }
         Ok(Self {
             context: context.clone(),
-            origin: Origin::Imported(key),
+            origin: Origin::Imported(Box::new(key)),
             generation: Generation::current(),
         })
     }
@@ -255,6 +259,7 @@ impl Memory {
                 Description {
                     key: region.key,
                     extent: region.extent,
+                    keys: region.exposure.keys,
                     depot: depot.map(|depot| (host::machine_id(), depot)),
                 }
             }
@@ -268,6 +273,7 @@ impl Drop for Memory {
         let Origin::Own(region) = &self.origin else { return };
         lock(&self.context.regions.table).remove(&region.key);
         region.revoke();
+        region.exposure.close();
         if let Some((_, Some(file))) = lock(&region.pages).take() {
             FILES.fetch_sub(1, Relaxed);
             // The pages go now, however long peers keep their keys. A child shares them with its parent.

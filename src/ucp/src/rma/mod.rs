@@ -1,9 +1,9 @@
 //! Remote memory access.
 //!
 //! Memory that the library allocated lies in a file that local peers map, and they reach it with
-//! plain loads, stores and atomics. Everything else goes as messages, which the target checks and
-//! carries out when it calls progress. Either way an atomic is one instruction of the target
-//! machine's processor, so atomics on one word stay atomic whoever sends them.
+//! plain loads, stores and atomics. An RDMA adapter reaches any region ([`crate::rdma`]). Everything
+//! else goes as messages, which the target checks and carries out when it calls progress. All
+//! atomics on a region are done by one means, so they stay atomic whoever sends them.
 
 mod atomic;
 mod initiator;
@@ -15,11 +15,12 @@ mod target;
 
 pub(crate) use self::{
     atomic::Fetched,
+    initiator::Access,
     initiator::refusal,
     key::Description,
     memory::Regions,
     order::Accesses,
-    region::{Pin, Region},
+    region::{Extent, Pin, Region},
 };
 pub use self::{
     atomic::{Atomic, AtomicOp},

@@ -3,6 +3,9 @@
 //! A link delivers in order, and the target carries writes out as they come, so a fence between
 //! two writes that go as messages costs nothing. It costs a round trip only where the next access
 //! could overtake: after a read that is still being answered, or before one to mapped memory.
+//!
+//! Accesses that an adapter carries out need no answer from the target's program. As long as no
+//! others are unfinished, neither does a fence or a flush.
 
 use std::{
     mem,
@@ -21,7 +24,7 @@ use crate::{
     request::Request,
 };
 
-/// The state of the remote accesses that go as messages on one link.
+/// The state of the remote accesses that go over one link.
 #[derive(Default)]
 pub(crate) struct Accesses {
     /// How many writes were begun, and how many of those a flush has confirmed.
@@ -29,6 +32,10 @@ pub(crate) struct Accesses {
     confirmed: u64,
     /// The gets and fetching atomics that have no answer yet.
     pub reads: u32,
+    /// Whether any of the unfinished ones may have gone as a message.
+    by_message: bool,
+    /// Whether the queue holds [`Entry::Deferred`].
+    pub deferred: bool,
     /// Whether a fence stands between unfinished accesses and the next.
     fenced: bool,
     /// The barriers in the queue or on their way, and whether one is on its way.
@@ -54,6 +61,11 @@ impl Accesses {
         self.has_unconfirmed_writes() || self.reads > 0
     }
 
+    /// Whether the target may still be reading its memory for a get that came as a message.
+    pub fn awaits_answers(&self) -> bool {
+        self.by_message && self.reads > 0
+    }
+
     #[inline]
     pub fn is_settled(&self) -> bool {
         !self.is_unfinished() && self.lets_pass() && self.failed.is_none()
@@ -77,17 +89,19 @@ impl Core {
         if let Some((accesses, link)) = accesses.zip(self.links.get_mut(to)) {
             link.rma = Accesses {
                 listed: link.rma.listed,
+                deferred: false,
                 refused: link.rma.refused,
                 being_read: link.rma.being_read.take(),
                 ..accesses
             };
-            self.note_access(to, false);
+            self.note_access(to, false, true);
         }
     }
 
     #[inline]
-    pub(super) fn note_access(&mut self, key: LinkKey, is_write: bool) {
+    pub(crate) fn note_access(&mut self, key: LinkKey, is_write: bool, by_message: bool) {
         let Some(link) = self.links.get_mut(key) else { return };
+        link.rma.by_message = by_message || link.rma.by_message && link.rma.is_unfinished();
         link.rma.writes += u64::from(is_write);
         if !mem::replace(&mut link.rma.listed, true) {
             if self.unconfirmed.len() == self.unconfirmed.capacity() {
@@ -113,6 +127,41 @@ impl Core {
         }
     }
 
+    /// Called before each access by an adapter. True if that one is to wait for the adapter's reads.
+    pub(crate) fn fence_adapter(&mut self, key: LinkKey) -> bool {
+        match self.links.get_mut(key).map(|link| &mut link.rma) {
+            Some(Accesses { by_message: false, fenced, .. }) => mem::take(fenced),
+            _ => {
+                self.honour_fence(key, true);
+                false
+            }
+        }
+    }
+
+    /// Has `resume` run once the link has its lane. Fences are not noted meanwhile, so one is
+    /// assumed on either side of it.
+    pub(super) fn defer(
+        &mut self,
+        key: LinkKey,
+        ep: EpKey,
+        request: Request,
+        resume: impl FnOnce(&mut Core, LinkKey, Request) + 'static,
+    ) {
+        let fence = |core: &mut Core, key| {
+            core.links
+                .get_mut(key)
+                .into_iter()
+                .for_each(|link| link.rma.fenced = link.rma.is_unfinished());
+        };
+        let resume = move |core: &mut Core, key, request| {
+            fence(core, key);
+            resume(core, key, request);
+            fence(core, key);
+        };
+        self.links.get_mut(key).into_iter().for_each(|link| link.rma.deferred = true);
+        self.post(key, Entry::Deferred(ep, request, Box::new(resume)));
+    }
+
     /// Finishes `request` when all that was posted on the link has left, and its remote accesses
     /// have taken effect. Without such accesses the peer need not answer, or even be there.
     pub(crate) fn flush_link(&mut self, key: LinkKey, ep: EpKey, request: Request) {
@@ -121,16 +170,25 @@ impl Core {
         let Some(link) = self.links.get_mut(key) else {
             return self.completions.finish(request, Status::OK);
         };
+        if link.rma.deferred {
+            return self.defer(key, ep, request, move |core, key, request| {
+                core.flush_link(key, ep, request)
+            });
+        }
         if let Some(status) = link.rma.failed.take() {
             self.completions.finish(request.share(), status);
         }
         let entry = if link.rma.is_unfinished() {
             let kind = OpKind::Flush { writes: link.rma.writes, barrier: false };
+            let by_message = link.rma.by_message;
             let op = self.begin_op(key, ep, Some(request), kind);
-            Entry::Send(
-                Outgoing::new(Message::Flush { op: op.bits() }, Body::EMPTY, ep, None)
-                    .beginning(op),
-            )
+            match self.flush_by_adapter(key, op).filter(|_| !by_message) {
+                Some(work) => Entry::Work(ep, work),
+                None => Entry::Send(
+                    Outgoing::new(Message::Flush { op: op.bits() }, Body::EMPTY, ep, None)
+                        .beginning(op),
+                ),
+            }
         } else if link.is_drained() {
             return self.completions.finish(request, Status::OK);
         } else {

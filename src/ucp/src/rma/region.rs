@@ -12,7 +12,7 @@ use std::{
 
 use ucs::{Status, os::Mapping, sync::Backoff};
 
-use crate::{Atomic, Buffer};
+use crate::{Atomic, Buffer, rdma::Exposure};
 
 /// What peers may do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +58,7 @@ pub(crate) struct Region {
     /// Random, so that it can be neither guessed nor mistaken for an earlier region's.
     pub key: u64,
     pub extent: Extent,
+    pub exposure: Exposure,
     /// [`UNMAPPED`], and [`PINNED`] for each pin.
     pub(super) state: AtomicU32,
     /// The pages, if the library allocated them, and their file, if local peers can map them.
@@ -115,6 +116,9 @@ impl<R: Deref<Target = Region>> Pin<R> {
 
     pub fn apply(&self, offset: usize, atomic: &Atomic) -> Option<u64> {
         let word = self.at(offset, atomic.width());
+        if self.0.exposure.keys.device_atomics && word.addr().is_multiple_of(atomic.width()) {
+            return self.0.exposure.apply(word.addr(), atomic);
+        }
         // SAFETY: as above, and the word is aligned.
         word.addr().is_multiple_of(atomic.width()).then(|| unsafe { atomic.apply(word) })
     }

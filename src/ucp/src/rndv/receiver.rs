@@ -27,8 +27,11 @@ pub(crate) struct Offered {
     pub op: u64,
     pub length: usize,
     /// Zero if the bytes cannot be copied directly.
-    address: usize,
-    slot: u64,
+    pub address: usize,
+    /// Or the sender's epoch, if there are keys.
+    pub slot: u64,
+    /// With which an adapter can read the bytes.
+    pub keys: Option<[u64; 2]>,
 }
 
 impl Offered {
@@ -39,7 +42,12 @@ impl Offered {
             length: length as usize,
             address: address as usize,
             slot,
+            keys: None,
         })
+    }
+
+    pub fn with_keys(self, keys: u64, more_keys: u64) -> Self {
+        Self { keys: Some([keys, more_keys]), ..self }
     }
 }
 
@@ -98,6 +106,9 @@ impl Core {
             self.decline(&offer, Status::OK);
             return self.completions.finish(request, status);
         }
+        if offer.keys.is_some() {
+            return self.pull(offer, buffer, request);
+        }
         let helped = offer.slot & WILL_HELP != 0 && !self.careful;
         let direct = self
             .claim(&offer)
@@ -119,7 +130,7 @@ impl Core {
         }
     }
 
-    fn ask_for_data(&mut self, offer: Offered, buffer: Buffer, request: Request) {
+    pub(crate) fn ask_for_data(&mut self, offer: Offered, buffer: Buffer, request: Request) {
         if self.links.get(offer.link).is_none() {
             drop(buffer);
             return self.completions.finish(request, Status::CONNECTION_RESET);

@@ -13,6 +13,7 @@ use crate::{
     link::{Body, Entry, Link, LinkKey, Outgoing, Role},
     message::{Message, NONE},
     op::{OpKey, OpKind},
+    rdma::Pins,
     request::{Request, Whereabouts},
     rma::Region,
 };
@@ -30,6 +31,8 @@ const SMALL_PIECE_NETWORK: usize = 128 << 10;
 pub(crate) struct Outbound {
     /// Dropped before the buffer is the user's again.
     slot: Option<Offer>,
+    /// Present if the receiver's adapter may read the buffer.
+    pins: Option<Pins>,
     buffer: Buffer,
     tag: Option<u64>,
     will_help: bool,
@@ -124,6 +127,7 @@ impl Core {
             Some(request),
             OpKind::Offer(Outbound {
                 slot: None,
+                pins: None,
                 buffer,
                 tag,
                 will_help: !ep.is_careful(),
@@ -143,15 +147,20 @@ impl Core {
         }
     }
 
-    /// Gives an announcement a slot and an address, if it has none and the lane is a ring. One
-    /// that was made while the link was dialing gets them as it leaves.
+    /// Gives an announcement a slot and an address, if it has none and the lane is a ring, or keys
+    /// if it has an adapter. One that was made while the link was dialing gets them as it leaves.
     pub(crate) fn take_slot(&mut self, key: LinkKey, message: &mut Message) -> Option<()> {
         let (Message::TagOffer { op, address, slot: word @ NONE, .. }
         | Message::ActiveOffer { op, address, slot: word @ NONE, .. }) = message
         else {
             return None;
         };
-        let Some(Lane::Sm(lane)) = &self.links.get(key)?.lane else { return None };
+        let Some(Lane::Sm(lane)) = &self.links.get(key)?.lane else {
+            let op = OpKey::from_bits(*op);
+            let buffer = self.outbound(op)?.buffer.view()?;
+            self.outbound(op)?.pins = Some(self.expose(key, &buffer, message)?);
+            return Some(());
+        };
         let OpKind::Offer(outbound) = &mut self.ops.get_mut(OpKey::from_bits(*op))?.kind else {
             return None;
         };
@@ -206,16 +215,20 @@ impl Core {
         }
     }
 
-    /// Gives an offered buffer back to the user. A slot stays taken until the receiver has
+    /// Gives an offered buffer back to the user. A slot or registration stays until the receiver has
     /// answered, since it may still look at it.
     pub(crate) fn withdraw(&mut self, key: OpKey, status: Status) {
         let Some(op) = self.ops.get_mut(key) else { return };
         let OpKind::Offer(outbound) = &mut op.kind else { return };
         let (link, tag, has_slot) =
             (op.link, outbound.tag, outbound.slot.as_mut().map(Offer::withdraw).is_some());
+        let (is_exposed, request) = (outbound.pins.is_some(), op.request.take());
         (outbound.buffer, op.ep) = (Buffer::EMPTY, EpKey::NONE);
-        self.completions.finish_some(op.request.take(), status);
-        if !has_slot {
+        if is_exposed {
+            self.take_back(link);
+        }
+        self.completions.finish_some(request, status);
+        if !has_slot && !is_exposed {
             self.end_op(key, status);
         }
         if let Some(tag) = tag {

@@ -28,6 +28,7 @@ pub enum Transport {
     Itself,
     Posix,
     Cma,
+    Rc,
     Tcp4,
     Tcp6,
     Ud,
@@ -39,7 +40,7 @@ impl Transport {
     }
 
     pub fn is_verbs(self) -> bool {
-        self == Self::Ud
+matches!(self, Self::Rc | Self::Ud)
     }
 
     /// Whether a message takes time to arrive, and so may be staged or wake its receiver late.
@@ -112,6 +113,7 @@ pub struct Inbox {
     /// Whether to offer [`Destinations`], and how many bytes came that way.
     pub in_place: bool,
     pub placed: usize,
+    pub completed: Vec<u64>,
     /// The message that is arriving, and how much of it has.
     partial: Option<(u8, Vec<u8>)>,
     filled: usize,
@@ -133,6 +135,7 @@ impl Inbox {
                     self.placed += length;
                     self.filled += length;
                 }
+                Event::Completed { cookie: COOKIE, token } => self.completed.push(token),
                 Event::Lost { cookie: COOKIE, status } => self.lost = Some(status),
                 event => panic!("a foreign cookie in {event:?}"),
             }
@@ -181,6 +184,7 @@ impl Node {
             Transport::Itself => "self",
             Transport::Posix => "posix",
             Transport::Cma => "posix,cma",
+            Transport::Rc => "rc_verbs",
             Transport::Tcp4 | Transport::Tcp6 => "tcp",
             Transport::Ud => "ud_verbs",
         };
@@ -192,6 +196,7 @@ impl Node {
             // Keeps a full lane small.
             ("TCP_SNDBUF", "128K"),
             ("TCP_RCVBUF", "128K"),
+("IB_RX_QUEUE_LEN", if transport == Transport::Rc { "64" } else { "auto" }),
         ]
         .iter()
         .chain(settings)
@@ -303,12 +308,12 @@ impl Rig {
         self.nodes.last_mut().unwrap()
     }
 
-    /// Sends a message. The receiver polls only while the lane is blocked.
+    /// Sends a message. The nodes poll only while the lane is blocked.
     pub fn send(&mut self, id: u8, header: &[u8], payload: &mut impl Gather) {
         until("the lane takes the message", || {
             let blocked = self.lane().send(id, header, payload) == Sent::Blocked;
             if blocked {
-                self.receiver().poll();
+                self.nodes.iter_mut().for_each(|node| _ = node.poll());
             }
             !blocked
         });
@@ -318,6 +323,7 @@ impl Rig {
     /// Flushes, and checks that exactly these messages have come since the last call.
     pub fn expect(&mut self, expected: &[(u8, Vec<u8>)]) {
         until("the messages arrive", || {
+            self.nodes[0].poll();
             self.lane().flush() & (self.receiver().poll().messages.len() >= expected.len())
         });
         let messages = std::mem::take(&mut self.receiver().inbox.messages);

@@ -10,6 +10,7 @@ mod md;
 mod path;
 mod pool;
 mod queues;
+pub mod rc;
 pub(crate) mod rdmacm;
 pub mod sys;
 pub mod ud;
@@ -38,6 +39,7 @@ use crate::{Destinations, Event, Iface, Worker};
 pub struct Ifaces {
     /// Whether any has had a connection, and so needs polling.
     pub active: bool,
+    pub(crate) rc: Option<Box<rc::RcPoller>>,
     pub(crate) ud: Option<Box<ud::UdVerbsIface>>,
     events: Option<Arc<OwnedFd>>,
 }
@@ -70,12 +72,16 @@ impl Ifaces {
 }
 
 impl Iface for Ifaces {
+    #[inline(always)]
     fn poll(&mut self, destinations: &mut impl Destinations) -> Option<Event<'_>> {
-        self.ud.as_mut().filter(|ud| ud.has_peers())?.poll(destinations)
+        if let Some(event) = self.rc.as_mut().and_then(|rc| rc.poll(destinations)) {
+return Some(event);
+}
+self.ud.as_mut().filter(|ud| ud.has_peers())?.poll(destinations)
     }
 
     fn arm(&mut self) -> bool {
-        self.ud.as_mut().is_none_or(|ud| ud.arm())
+        self.rc.as_mut().is_none_or(|rc| rc.arm()) && self.ud.as_mut().is_none_or(|ud| ud.arm())
     }
 
     fn reap(&mut self) {}

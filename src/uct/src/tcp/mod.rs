@@ -17,5 +17,5 @@ mod stream;
 
 pub use ep::TcpEp;
 pub use iface::TcpIface;
-pub(crate) use port::open;
+pub(crate) use port::{Door, open};
 pub use stream::Connection;

@@ -17,7 +17,7 @@ use ucs::{
     config::AllowList,
     os::{
         Socket, host,
-        netif::Interface,
+        netif::{self, Interface},
         service::{self, BoxFuture, Task, lock},
     },
 };
@@ -41,32 +41,26 @@ const STAGGER_CONNECTED: Duration = Duration::from_secs(1);
 const AT_ONCE: usize = 16;
 const BRIEF: Duration = Duration::from_secs(2);
 
-struct TcpPort {
+/// A worker's listening socket, and the way to those of its peers.
+pub(crate) struct Door {
     worker: Arc<Worker>,
     interfaces: Arc<[Interface]>,
     network: u64,
     listening: Mutex<Option<(Vec<u8>, Task)>>,
 }
 
+struct TcpPort(Door);
+
 pub(crate) fn open(ifaces: &mut Ifaces, devices: &[Device]) -> Result<()> {
     let interfaces = devices.iter().filter_map(|device| match device {
         Device::Net(interface) => Some(interface.clone()),
         _ => None,
     });
-    ifaces.ports.push(Arc::new(TcpPort {
-        worker: ifaces.worker.clone(),
-        interfaces: interfaces.collect(),
-        network: host::network_id(),
-        listening: Mutex::default(),
-    }));
+    ifaces.ports.push(Arc::new(TcpPort(Door::new(&ifaces.worker, interfaces.collect()))));
     Ok(())
 }
 
-async fn greet(worker: Arc<Worker>, interfaces: Arc<[Interface]>, socket: Socket) -> Option<()> {
-    if worker.settings.net_devices != AllowList::All {
-        let own = SocketAddr::try_from(getsockname(&socket).ok()?).ok()?.ip().to_canonical();
-        interfaces.iter().find(|interface| interface.address == own)?;
-    }
+async fn greet(worker: Arc<Worker>, socket: Socket) -> Option<()> {
     let hello = handshake::answer(&socket, worker.identity).await?;
     handshake::conclude(&socket, worker.is_crossing(&hello), Ok((&[], &[]))).await?;
     let connection = Connection::ready(socket, hello.session);
@@ -74,9 +68,80 @@ async fn greet(worker: Arc<Worker>, interfaces: Arc<[Interface]>, socket: Socket
     Some(())
 }
 
-impl TcpPort {
+impl Door {
+    fn new(worker: &Arc<Worker>, interfaces: Arc<[Interface]>) -> Self {
+        Self {
+            worker: worker.clone(),
+            interfaces,
+            network: host::network_id(),
+            listening: Mutex::default(),
+        }
+    }
+
+    /// For a transport that only shakes hands over TCP. Where `UCX_NET_DEVICES` leaves no network
+    /// interface, as when it names RDMA ports, all will do.
+    pub fn for_handshakes(worker: &Arc<Worker>) -> Result<Self> {
+        let all = netif::list()?;
+        let is_allowed = |interface: &&Interface| {
+            registry::allows(&worker.settings.net_devices, |word| word == interface.name)
+        };
+        let allowed: Arc<[_]> = all.iter().filter(is_allowed).cloned().collect();
+        Ok(Self::new(worker, if allowed.is_empty() { all.into() } else { allowed }))
+    }
+
+    /// What a peer needs in order to knock. From the first call on, `greet` runs on each that does.
+    pub fn address<F>(&self, greet: impl Fn(Socket) -> F + Send + 'static) -> Result<Vec<u8>>
+    where
+        F: Future<Output = Option<()>> + Send + 'static,
+    {
+        let mut listening = lock(&self.listening);
+        if let Some((address, _)) = &*listening {
+            return Ok(address.clone());
+        }
+        let (socket, port) = self.listen()?;
+        let (interfaces, is_open) =
+            (self.interfaces.clone(), self.worker.settings.net_devices == AllowList::All);
+        let task = acceptor::serve(socket, move |socket| {
+            let own = getsockname(&socket).ok().and_then(|own| SocketAddr::try_from(own).ok());
+            let is_own = |interface: &Interface| {
+                own.is_some_and(|own| own.ip().to_canonical() == interface.address)
+            };
+            let greeting = (is_open || interfaces.iter().any(is_own)).then(|| greet(socket));
+            async { greeting?.await }
+        })?;
+        let address = TcpAddress::new(port, self.network, &self.interfaces).encode();
+        Ok(listening.insert((address, task)).0.clone())
+    }
+
+    /// Fails, with the reason, if none of the IP addresses in `door` is worth trying.
+    pub fn check(&self, door: &[u8]) -> Result<()> {
+        self.candidates(door).map(drop)
+    }
+
+    /// Finds the IP address in `door` at which `peer` answers.
+    pub async fn knock(&self, peer: &Peer, door: &[u8], purpose: Purpose) -> Result<Verified> {
+        let (port, mut candidates) = self.candidates(door)?;
+        if let Purpose::Rail { number, .. } = purpose {
+            // Rails take turns among the neighbours as fast as the best, which finds every
+            // link without ever putting a share of a message on a slow one.
+            let best = candidates[0];
+            let alike = candidates.iter().take_while(|candidate| {
+                (candidate.class, candidate.ip.is_ipv6()) == (best.class, best.ip.is_ipv6())
+                    && self
+                        .interfaces
+                        .iter()
+                        .any(|own| own.is_neighbour(candidate.ip) && own.address != candidate.ip)
+            });
+            let alike = alike.count().max(1);
+            candidates[..alike].rotate_left(usize::from(number) % alike);
+        }
+        let addresses: Vec<_> =
+            candidates.iter().map(|candidate| SocketAddr::new(candidate.ip, port)).collect();
+        self.race(peer, purpose, &addresses).await
+    }
+
     /// One socket serves every interface and both IP versions.
-    fn listen(&self) -> Result<(Vec<u8>, Task)> {
+    fn listen(&self) -> Result<(Socket, u16)> {
         let settings = &self.worker.settings;
         let any: IpAddr = match self.interfaces.iter().any(|interface| interface.address.is_ipv6())
         {
@@ -93,15 +158,11 @@ impl TcpPort {
                 result => break result?,
             }
         };
-        let (worker, interfaces) = (self.worker.clone(), self.interfaces.clone());
-        let task = acceptor::serve(socket, move |socket| {
-            greet(worker.clone(), interfaces.clone(), socket)
-        })?;
-        Ok((TcpAddress::new(address.port(), self.network, &self.interfaces).encode(), task))
+        Ok((socket, address.port()))
     }
 
-    fn candidates(&self, peer: &Peer) -> Result<(u16, Vec<Candidate>)> {
-        let address = TcpAddress::decode(peer.port(self.tl())?).ok_or_else(|| {
+    fn candidates(&self, door: &[u8]) -> Result<(u16, Vec<Candidate>)> {
+        let address = TcpAddress::decode(door).ok_or_else(|| {
             Status::INVALID_ADDR.because("its part of the peer's address is damaged")
         })?;
         let candidates = address.order_for(self.network, &self.interfaces);
@@ -183,16 +244,12 @@ impl Port for TcpPort {
     }
 
     fn address(&self) -> Result<Vec<u8>> {
-        let mut listening = lock(&self.listening);
-        let (address, _) = match &mut *listening {
-            Some(listening) => listening,
-            none => none.insert(self.listen()?),
-        };
-        Ok(address.clone())
+        let worker = self.0.worker.clone();
+        self.0.address(move |socket| greet(worker.clone(), socket))
     }
 
     fn check(&self, peer: &Peer) -> Result<()> {
-        self.candidates(peer).map(drop)
+        self.0.check(peer.port(self.tl())?)
     }
 
     fn dial(
@@ -201,24 +258,8 @@ impl Port for TcpPort {
         purpose: Purpose,
     ) -> BoxFuture<Result<crate::Connection>> {
         Box::pin(async move {
-            let (port, mut candidates) = self.candidates(&peer)?;
-            if let Purpose::Rail { number, .. } = purpose {
-                // Rails take turns among the neighbours as fast as the best, which finds every
-                // link without ever putting a share of a message on a slow one.
-                let best = candidates[0];
-                let alike = candidates.iter().take_while(|candidate| {
-                    (candidate.class, candidate.ip.is_ipv6()) == (best.class, best.ip.is_ipv6())
-                        && self.interfaces.iter().any(|own| {
-                            own.is_neighbour(candidate.ip) && own.address != candidate.ip
-                        })
-                });
-                let alike = alike.count().max(1);
-                candidates[..alike].rotate_left(usize::from(number) % alike);
-            }
-            let addresses: Vec<_> =
-                candidates.iter().map(|candidate| SocketAddr::new(candidate.ip, port)).collect();
             handshake::persist(|| async {
-                let verified = self.race(&peer, purpose, &addresses).await?;
+                let verified = self.0.knock(&peer, peer.port(self.tl())?, purpose).await?;
                 verified.commit::<0>(&[], &[]).await?;
                 Ok(Connection::ready(verified.socket, verified.session))
             })

@@ -1,0 +1,137 @@
+//! A large message that its receiver's adapter reads from the sender's buffer.
+//!
+//! ```text
+//! sender                      receiver
+//!   exposed offer  →
+//!                             reads, on all rails
+//!          ←  Done
+//! ```
+//!
+//! A sender that takes a buffer back keeps it registered until the answer, moves to its next epoch,
+//! and has the receiver watch the link. On a watched link the receiver reads the epoch after the
+//! bytes. If it has moved it asks for `Data`, which the sender gives only of what it still offers.
+
+use ucs::Status;
+use uct::{
+    Lane,
+    ib::rc::{Action, Local, MAX_RAILS, Work},
+};
+
+use super::{Adapters, Pins, Posted, Purpose};
+use crate::{
+    Buffer,
+    core::Core,
+    endpoint::EpKey,
+    link::LinkKey,
+    message::Message,
+    op::{Op, OpKey, OpKind},
+    request::Request,
+    rndv::Offered,
+};
+
+pub(super) struct Pull {
+    offer: Offered,
+    buffer: Buffer,
+    /// Where the sender's epoch is being read to.
+    epoch: Option<Box<[u8; 8]>>,
+}
+
+impl Core {
+    /// Turns the announcement of `buffer` into one that lets the receiver read it.
+    pub(crate) fn expose(
+        &self,
+        key: LinkKey,
+        buffer: &Buffer,
+        message: &mut Message,
+    ) -> Option<Pins> {
+        let Some(Lane::Rc(lane)) = &self.links.get(key)?.lane else { return None };
+        let source = buffer.address()?;
+        let pins =
+            self.context.adapters.pin(lane.ports(), source, buffer.length(), Adapters::OFFERED)?;
+        let [a, b, c, d] = pins.rkeys().map(u64::from);
+        let (address, epoch, keys, more_keys) =
+            (source as u64, lane.epoch(), a | b << 32, c | d << 32);
+        *message = match *message {
+            Message::TagOffer { tag, op, length, .. } => {
+                Message::TagExposed { tag, op, length, address, epoch, keys, more_keys }
+            }
+            Message::ActiveOffer { envelope, op, length, .. } => {
+                Message::ActiveExposed { envelope, op, length, address, epoch, keys, more_keys }
+            }
+            _ => return None,
+        };
+        Some(pins)
+    }
+
+    /// Keeps the receiver from trusting what it reads of an exposed buffer from now on.
+    pub(crate) fn take_back(&mut self, key: LinkKey) {
+        self.rc_lane(key).inspect(|lane| lane.next_epoch());
+        self.watch(key, true);
+    }
+
+    /// Has the adapter read an offer into `buffer`, or else asks for `Data`.
+    pub(crate) fn pull(&mut self, offer: Offered, buffer: Buffer, request: Request) {
+        let token = self.ops.next_key().bits();
+        let mut start = || {
+            let Some(Lane::Rc(lane)) = &mut self.links.get_mut(offer.link)?.lane else {
+                return None;
+            };
+            let (target, rkeys) = (buffer.address()?, offer.keys?);
+            let pins =
+                self.context.adapters.pin(lane.ports(), target, offer.length, Adapters::TARGET)?;
+            let keys: [_; MAX_RAILS] = std::array::from_fn(|rail| {
+                (pins.lkey(rail).unwrap_or(0), (rkeys[rail / 2] >> (rail % 2 * 32)) as u32)
+            });
+            // SAFETY: the operation keeps the buffer, which is large enough, and its registration.
+            Some((
+                unsafe { lane.pull(target, offer.address as u64, offer.length, keys, token) },
+                pins,
+            ))
+        };
+        let Some((parts, pins)) = start() else { return self.ask_for_data(offer, buffer, request) };
+        let purpose = Purpose::Pull(Pull { offer, buffer, epoch: None });
+        let posted = Posted { _pins: pins, parts, status: Status::OK, purpose };
+        self.begin_op(offer.link, EpKey::NONE, Some(request), OpKind::Posted(posted));
+    }
+
+    /// All rails have delivered their shares, or after that the epoch has come.
+    pub(super) fn on_pulled(&mut self, key: LinkKey, op: OpKey) {
+        let (
+            Some(link),
+            Some(Op {
+                request,
+                kind: OpKind::Posted(Posted { parts, purpose: Purpose::Pull(pull), .. }),
+                ..
+            }),
+        ) = (self.links.get_mut(key), self.ops.get_mut(op))
+        else {
+            return;
+        };
+        let offer = pull.offer;
+        match (&pull.epoch, link.watched, &mut link.lane) {
+            (None, true, Some(Lane::Rc(lane))) => {
+                let local = Local::word(pull.epoch.insert(Box::default()).as_mut_ptr());
+                *parts = 1;
+                // SAFETY: the operation keeps the word.
+                unsafe {
+                    lane.start(Work {
+                        action: Action::Read(lane.beacon()),
+                        local,
+                        fenced: false,
+                        token: Some(op.bits()),
+                    })
+                };
+            }
+            (Some(epoch), ..) if u64::from_le_bytes(**epoch) != offer.slot => {
+                let (buffer, request) =
+                    (std::mem::replace(&mut pull.buffer, Buffer::EMPTY), request.take());
+                request
+                    .into_iter()
+                    .zip([buffer])
+                    .for_each(|(request, buffer)| self.ask_for_data(offer, buffer, request));
+                self.end_op(op, Status::OK);
+            }
+            _ => self.end_incoming(op, key, Some(offer.op), Status::OK, Status::OK),
+        }
+    }
+}

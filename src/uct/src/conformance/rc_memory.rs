@@ -1,0 +1,162 @@
+//! What `rc_verbs` does beyond messages.
+
+use std::{ptr, time::Duration};
+
+use ucs::Status;
+
+use super::rig::{Rig, Transport, pattern, until};
+use crate::{
+    Lane,
+    ib::{
+        Mr,
+        rc::{Action, AtomicKind, Local, MAX_RAILS, RcEp, Remote, SEGMENT, Work},
+        sys,
+    },
+};
+
+fn lane(rig: &mut Rig, node: usize) -> &mut RcEp {
+    let Some(Lane::Rc(lane)) = &mut rig.nodes[node].lane else { panic!("it is no queue pair") };
+    lane
+}
+
+/// Registers `bytes` for everything, on each rail of a node.
+fn register<T>(rig: &mut Rig, node: usize, bytes: &mut [T]) -> Vec<Mr> {
+    let access = sys::ACCESS_LOCAL_WRITE
+        | sys::ACCESS_REMOTE_READ
+        | sys::ACCESS_REMOTE_WRITE
+        | sys::ACCESS_REMOTE_ATOMIC;
+    let range = bytes.as_mut_ptr_range();
+    let range = range.start.expose_provenance()..range.end.addr();
+    // SAFETY: each test looks at the bytes only while no work is under way.
+    lane(rig, node)
+        .ports()
+        .map(|port| unsafe { Mr::new(&port.domain.context, range.clone(), access) }.unwrap())
+        .collect()
+}
+
+fn start(rig: &mut Rig, action: Action, local: Local, token: u64) {
+    // SAFETY: each test keeps the bytes until the work has completed or the lane is lost.
+    unsafe { lane(rig, 0).start(Work { action, local, fenced: false, token: Some(token) }) };
+}
+
+/// The receiver is never polled.
+fn completed(rig: &mut Rig, count: usize) -> Vec<u64> {
+    until("the work completes", || {
+        let inbox = rig.nodes[0].poll();
+        assert_eq!(inbox.lost, None);
+        inbox.completed.len() >= count
+    });
+    std::mem::take(&mut rig.nodes[0].inbox.completed)
+}
+
+/// Takes the completions of all that was sent, each of which would wake the sender.
+pub fn await_confirmations(rig: &mut Rig) {
+    let beacon = lane(rig, 0).beacon();
+    start(rig, Action::Read(beacon), Local::word(ptr::null_mut()), 0);
+    completed(rig, 1);
+}
+
+#[test]
+fn memory_is_written_and_read_with_and_without_copies() {
+    let Some(rig) = &mut Rig::connect(Transport::Rc, &[]) else { return };
+    let mut memory = vec![0_u8; 3 << 20];
+    let (mut source, mut target) = (pattern(1, memory.len()), memory.clone());
+    let keys = [
+        register(rig, 0, &mut source),
+        register(rig, 0, &mut target),
+        register(rig, 1, &mut memory),
+    ];
+    for (round, length) in [1, 128, 129, SEGMENT, SEGMENT + 1, 2 << 20].into_iter().enumerate() {
+        for registered in [false, true] {
+            let offset = 2 * round + usize::from(registered);
+            let at = Remote { address: memory.as_ptr() as u64, rkey: keys[2][0].rkey };
+            let local = |bytes: &mut [u8], mr: &Mr| Local {
+                address: bytes.as_mut_ptr(),
+                length,
+                lkey: registered.then_some(mr.lkey),
+            };
+            start(rig, Action::Write(at), local(&mut source[offset..], &keys[0][0]), 1);
+            start(rig, Action::Read(at), local(&mut target, &keys[1][0]), 2);
+            assert_eq!(completed(rig, 2), [1, 2]);
+            assert!(
+                target[..length] == source[offset..][..length]
+                    && target[length] == 0
+                    && memory[length] == 0
+            );
+        }
+    }
+}
+
+#[test]
+fn atomics_keep_their_order() {
+    let Some(rig) = &mut Rig::connect(Transport::Rc, &[]) else { return };
+    let (mut word, mut before) = ([0_u64], [0_u64; 301]);
+    let key = register(rig, 1, &mut word);
+    let at = Remote { address: word.as_ptr() as u64, rkey: key[0].rkey };
+    for (index, result) in before.iter_mut().enumerate() {
+        let kind = if index < 300 {
+            AtomicKind::Add(2)
+        } else {
+            AtomicKind::CompareSwap { expected: 600, new: 7 }
+        };
+        start(
+            rig,
+            Action::Atomic(kind, at),
+            Local::word(ptr::from_mut(result).cast()),
+            index as u64,
+        );
+    }
+    assert!(completed(rig, 301).into_iter().eq(0..301));
+    assert!(before.into_iter().eq((0..=600).step_by(2)) && word == [7]);
+}
+
+#[test]
+fn a_message_sent_in_place_keeps_its_turn() {
+    let Some(rig) = &mut Rig::connect(Transport::Rc, &[]) else { return };
+    let mut bytes = pattern(2, 1 << 20);
+    let key = register(rig, 0, &mut bytes);
+    let payload = Local {
+        address: bytes[8..].as_mut_ptr(),
+        length: bytes.len() - 8,
+        lkey: Some(key[0].lkey),
+    };
+    // SAFETY: the bytes outlive the send.
+    assert!(unsafe { lane(rig, 0).send_in_place(1, &bytes[..8], payload, 5) });
+    rig.send(2, b"after", &mut &[][..]);
+    rig.expect(&[(1, bytes.clone()), (2, b"after".to_vec())]);
+    assert_eq!(completed(rig, 1), [5]);
+}
+
+#[test]
+fn every_rail_reads_a_share() {
+    let ports = std::env::var("TEST_RDMA_PORTS").unwrap_or("all".into());
+    let Some(rig) = &mut Rig::connect(Transport::Rc, &[("NET_DEVICES", &ports)]) else { return };
+    let mut source = pattern(3, (5 << 20) + 3);
+    let mut target = vec![0; source.len()];
+    let (local, remote) = (register(rig, 0, &mut target), register(rig, 1, &mut source));
+    let mut keys = [(0, 0); MAX_RAILS];
+    (0..local.len()).for_each(|rail| keys[rail] = (local[rail].lkey, remote[rail].rkey));
+    // SAFETY: the bytes outlive the reads.
+    let parts = unsafe {
+        lane(rig, 0).pull(target.as_mut_ptr(), source.as_ptr() as u64, source.len(), keys, 9)
+    };
+    assert_eq!(completed(rig, parts as usize), vec![9; local.len()]);
+    assert!(target == source);
+}
+
+#[test]
+fn a_refused_access_fails_both_ends() {
+    let Some(rig) = &mut Rig::connect(Transport::Rc, &[("KEEPALIVE_INTERVAL", "100ms")]) else { return };
+    let beacon = lane(rig, 0).beacon();
+    let mut word = [0; 8];
+    start(rig, Action::Write(beacon), Local::word(word.as_mut_ptr()), 1);
+    until("the sender hears of it", || rig.nodes[0].poll().lost.is_some());
+    assert_eq!(
+        (rig.nodes[0].inbox.lost, rig.nodes[0].inbox.completed.len()),
+        (Some(Status::INVALID_ADDR), 0)
+    );
+    until("the receiver hears of it", || {
+        std::thread::sleep(Duration::from_millis(10));
+        rig.receiver().poll().lost.is_some()
+    });
+}

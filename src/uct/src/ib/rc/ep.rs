@@ -1,0 +1,328 @@
+//! Sends messages on one connection, and starts work on it.
+
+use std::{mem::MaybeUninit, rc::Rc, sync::Arc};
+
+use ucs::Result;
+
+use super::{
+    Action, Head, Local, MAX_RAILS, Remote, SEGMENT, Work,
+    channel::{Channel, Kind, Life, Signal},
+    pair::INLINE,
+};
+use crate::{
+    Ep, Gather, MAX_HEADER, Sent,
+    ib::{
+        IbPort,
+        sys::{self, Sge},
+    },
+};
+
+/// A rail takes no part in a message if its share would be smaller.
+const LEAST_SHARE: usize = 16 << 10;
+/// Shares end at the edges of pages of the target.
+const SHARE_ALIGNMENT: usize = 4096;
+
+pub struct RcEp {
+    channel: Rc<Channel>,
+    mid_message: bool,
+}
+
+/// Copies `parts` to `target`, one after the other.
+///
+/// # Safety
+/// `target` is writable for all of them.
+#[inline(always)]
+unsafe fn concatenate<const N: usize>(parts: [&[u8]; N], mut target: *mut u8) {
+    for part in parts {
+        // SAFETY: as the caller vouches.
+        unsafe { ucs::copy(part, target) };
+        target = target.wrapping_add(part.len());
+    }
+}
+
+impl RcEp {
+    pub(super) fn new(channel: Rc<Channel>) -> Self {
+        Self { channel, mid_message: false }
+    }
+
+    /// Whether a segment could be posted now, given a buffer.
+    #[inline(always)]
+    fn has_turn(&self) -> bool {
+        let channel = &*self.channel;
+        channel.credits.get() > 0 && channel.first.has_room() && channel.ordered.borrow().is_empty()
+    }
+
+    /// Whether any one segment or short piece of work would be posted at once.
+    pub fn is_ready(&self) -> bool {
+        self.has_turn() && !self.channel.first.station.free.borrow().is_empty()
+    }
+
+    /// Posts the `length` bytes that `fill` writes, if there is room for them.
+    #[inline(always)]
+    fn post(&self, kind: u8, id: u8, length: usize, fill: impl FnOnce(*mut u8)) -> bool {
+        if !self.has_turn() {
+            return false;
+        }
+        if length > self.channel.inline {
+            return self.post_copied(kind, id, length, fill);
+        }
+        let mut room = MaybeUninit::<[u8; INLINE]>::uninit();
+        fill(room.as_mut_ptr().cast());
+        let bytes = Sge { addr: room.as_ptr() as u64, length: length as u32, lkey: 0 };
+        // SAFETY: the driver copies inline bytes within the call.
+        unsafe { self.channel.post_segment(kind, id, bytes, sys::SEND_INLINE, None) };
+        true
+    }
+
+    #[inline(always)]
+    fn post_copied(&self, kind: u8, id: u8, length: usize, fill: impl FnOnce(*mut u8)) -> bool {
+        let station = &self.channel.first.station;
+        let Some(buffer) = station.free.borrow_mut().pop() else { return false };
+        let pool = &station.iface.buffers().tx;
+        fill(pool.at(buffer));
+        let signal = Signal { buffer: Some(buffer), ..Signal::PLAIN };
+        // SAFETY: the signal holds the buffer.
+        unsafe { self.channel.post_segment(kind, id, pool.sge(buffer, length), 0, Some(signal)) };
+        true
+    }
+
+    /// Posts a message's next segment, with at most `most` bytes of the payload.
+    fn send_segment(
+        &mut self,
+        id: u8,
+        header: &[u8],
+        payload: &mut impl Gather,
+        most: usize,
+    ) -> bool {
+        let (left, total) =
+            (payload.remaining(), ((header.len() + payload.remaining()) as u64).to_le_bytes());
+        let (kind, lead): (_, [&[u8]; 2]) = match self.mid_message {
+            true => (Head::MORE, [&[], &[]]),
+            false if left <= most.min(SEGMENT - header.len()) => (Head::WHOLE, [&[], header]),
+            false => (Head::FIRST, [&total, header]),
+        };
+        let before = lead[0].len() + lead[1].len();
+        let taken = left.min(most).min(SEGMENT - before);
+        let posted = self.post(kind, id, before + taken, |start| {
+            let mut target = start.wrapping_add(before);
+            // SAFETY: the pieces add up to the length, which fits a segment.
+            unsafe {
+                concatenate(lead, start);
+                payload.drain(taken, |piece| {
+                    concatenate([piece], target);
+                    target = target.add(piece.len());
+                });
+            }
+        });
+        if posted {
+            self.mid_message = taken < left;
+        }
+        posted
+    }
+
+    /// Sends a message whose payload the adapter takes from where it lies, if the lane
+    /// [is ready](Self::is_ready) and not in the middle of another.
+    ///
+    /// # Safety
+    /// As for [`Self::start`]. The payload has an `lkey` and more than [`MAX_HEADER`] bytes.
+    pub unsafe fn send_in_place(
+        &mut self,
+        id: u8,
+        header: &[u8],
+        payload: Local,
+        token: u64,
+    ) -> bool {
+        // SAFETY: as the caller vouches.
+        unsafe {
+            let mut rest = std::slice::from_raw_parts(payload.address, payload.length);
+            let begun = !self.mid_message && self.send_segment(id, header, &mut rest, MAX_HEADER);
+            if begun {
+                self.mid_message = false;
+                let local =
+                    Local { address: rest.as_ptr().cast_mut(), length: rest.len(), ..payload };
+                self.start(Work { action: Action::Send, local, fenced: false, token: Some(token) });
+            }
+            begun
+        }
+    }
+
+    /// Starts `work` after all that was sent or started before. If the lane
+    /// [is ready](Self::is_ready), a write of up to a [`SEGMENT`] without an `lkey` is through
+    /// with its bytes when this returns.
+    ///
+    /// # Safety
+    /// The work's local bytes stay valid and registered until it completes or the lane is dropped.
+    /// It has a token, unless it is through with them at once.
+    pub unsafe fn start(&mut self, mut work: Work) {
+        let channel = &self.channel;
+        channel.tokens.update(|tokens| tokens + u32::from(work.token.is_some()));
+        if !(channel.ordered.borrow().is_empty()
+            && channel.post_pieces(&channel.first, &mut work, Kind::Ordered))
+        {
+            channel.ordered.borrow_mut().push_back(work);
+            channel.advance();
+        }
+    }
+
+    /// Reads `length` bytes from the peer's `source`, in no order with anything else. Each rail
+    /// takes a share by its speed, with the local and the remote key that `keys` gives it. Returns
+    /// how many completions will carry the `token`.
+    ///
+    /// # Safety
+    /// As for [`Self::start`].
+    pub unsafe fn pull(
+        &mut self,
+        target: *mut u8,
+        source: u64,
+        length: usize,
+        keys: [(u32, u32); MAX_RAILS],
+        token: u64,
+    ) -> u32 {
+        let channel = &self.channel;
+        let speeds = channel
+            .rails()
+            .map(|rail| rail.peer.megabits.min(rail.station.iface.rc.ib.path.port.megabits));
+        let (mut offset, mut parts) = (0, 0);
+        for ((rail, (lkey, rkey)), end) in
+            channel.rails().zip(keys).zip(share_ends(target.addr(), length, speeds))
+        {
+            if end > offset {
+                rail.bulk.borrow_mut().push_back(Work {
+                    action: Action::Read(Remote {
+                        address: source.wrapping_add(offset as u64),
+                        rkey,
+                    }),
+                    local: Local {
+                        address: target.wrapping_add(offset),
+                        length: end - offset,
+                        lkey: Some(lkey),
+                    },
+                    fenced: false,
+                    token: Some(token),
+                });
+                (offset, parts) = (end, parts + 1);
+            }
+        }
+        channel.tokens.update(|tokens| tokens + parts);
+        channel.advance();
+        parts
+    }
+
+    /// This side's port on each rail. The first carries messages and [`Self::start`]'s work.
+    pub fn ports(&self) -> impl Iterator<Item = &Arc<IbPort>> {
+        self.channel.rails().map(|rail| &rail.station.iface.rc.ib.path.port)
+    }
+
+    /// The [id](crate::ib::Domain::id) of the domain at the other end of the first rail.
+    pub fn peer_domain(&self) -> u64 {
+        self.channel.first.peer.domain
+    }
+
+    /// A word of the peer's that can always be read, and holds its [`Self::epoch`] in little-endian.
+    /// The answer shows that all writes before have reached the peer's memory.
+    pub fn beacon(&self) -> Remote {
+        self.channel.beacon
+    }
+
+    /// A number that changes only at [`Self::next_epoch`], on this or another of the worker's lanes.
+    pub fn epoch(&self) -> u64 {
+        self.channel.first.station.iface.buffers().epoch()
+    }
+
+    pub fn next_epoch(&self) {
+        self.channel.first.station.iface.buffers().next_epoch();
+    }
+
+    pub(crate) fn set_lingering(&self, lingers: bool) {
+self.channel.lingers.set(lingers);
+}
+
+    /// Takes the memory of unfinished work away from the adapter, which ends the connection.
+    pub fn halt(&self) {
+        if self.channel.tokens.get() > 0 {
+            self.channel.end();
+        }
+    }
+}
+
+/// Where each rail's share of `length` bytes at `start` ends.
+fn share_ends(
+    start: usize,
+    length: usize,
+    speeds: impl Iterator<Item = u32> + Clone,
+) -> impl Iterator<Item = usize> {
+    let part =
+        move |some: u64, all: u64| (length as u128 * u128::from(some) / u128::from(all)) as usize;
+    let all = speeds.clone().map(u64::from).sum();
+    let speeds = speeds.map(u64::from).enumerate().map(move |(rail, speed)| {
+        if rail == 0 || part(speed, all) >= LEAST_SHARE { speed } else { 0 }
+    });
+    let all = speeds.clone().sum();
+    speeds.scan(0, move |so_far, speed| {
+        *so_far += speed;
+        Some(((start + part(*so_far, all)).next_multiple_of(SHARE_ALIGNMENT) - start).min(length))
+    })
+}
+
+impl Ep for RcEp {
+    #[inline(never)]
+    fn send_short(&mut self, id: u8, parts: [&[u8]; 3]) -> bool {
+        let length = parts[0].len() + parts[1].len() + parts[2].len();
+        // SAFETY: the parts add up to the length, which fits a segment.
+        length <= SEGMENT
+            && self.post(Head::WHOLE, id, length, |target| unsafe { concatenate(parts, target) })
+    }
+
+    fn send(&mut self, id: u8, header: &[u8], payload: &mut impl Gather) -> Sent {
+        while self.send_segment(id, header, payload, SEGMENT) {
+            if !self.mid_message {
+                return Sent::Done;
+            }
+        }
+        Sent::Blocked
+    }
+
+    fn is_mid_message(&self) -> bool {
+        self.mid_message
+    }
+
+    fn flush(&mut self) -> bool {
+        true
+    }
+
+    /// Room and credit both come as completions.
+    fn arm(&mut self) -> bool {
+        !self.is_ready()
+    }
+
+    fn watch(&mut self) -> Result<()> {
+        self.channel.watched.set(true);
+        Ok(())
+    }
+}
+
+impl Drop for RcEp {
+    fn drop(&mut self) {
+        self.halt();
+        if self.channel.life.get() == Life::Open {
+            self.channel.life.set(Life::Leaving);
+            self.channel.advance();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rails_share_by_speed() {
+        let ends = |start, length, speeds: &[u32]| {
+            share_ends(start, length, speeds.iter().copied()).collect::<Vec<_>>()
+        };
+        assert_eq!(ends(0, 4 << 20, &[300, 100]), [3 << 20, 4 << 20]);
+        assert_eq!(ends(96, 1 << 20, &[5, 5]), [(512 << 10) + 4000, 1 << 20]);
+        assert_eq!(ends(0, 64 << 10, &[100, 1, 100]), [32 << 10, 32 << 10, 64 << 10]);
+        assert_eq!(ends(7, 100, &[1, 400]), [100, 100]);
+    }
+}

@@ -1,0 +1,57 @@
+//! The `rc_verbs` transport: a reliable queue pair for each peer, and one more for each further rail.
+//!
+//! The service thread makes the pairs (`port`), on queues that all of a worker's connections through
+//! one port share (`iface`). The worker sends (`ep`), has the adapter work on memory (`work`), and
+//! reads completions (`station`, `poller`).
+//!
+//! A message travels as one or more segments. Each is a send whose immediate data is a [`Head`].
+
+mod channel;
+mod ep;
+mod iface;
+mod loopback;
+mod pair;
+mod poller;
+mod port;
+mod station;
+mod work;
+
+pub use self::{
+    ep::RcEp,
+    loopback::Loopback,
+    pair::Connection,
+    poller::RcPoller,
+    work::{Action, AtomicKind, Local, Remote, Work},
+};
+pub(crate) use port::open;
+
+/// The most bytes in a segment: 8 KiB of payload and any header.
+pub const SEGMENT: usize = 8192 + 128;
+/// The most ports that one connection uses.
+pub const MAX_RAILS: usize = 4;
+
+/// A segment's kind, its message's id, and the credits that it returns to the peer.
+#[derive(Clone, Copy)]
+struct Head(u32);
+
+impl Head {
+    const WHOLE: u8 = 0;
+    /// Begins with the length of the message, as a little-endian word.
+    const FIRST: u8 = 1;
+    const MORE: u8 = 2;
+    /// Carries only credits. This kind and the next take none.
+    const CREDIT: u8 = 3;
+    /// The sender has closed the connection.
+    const LAST: u8 = 4;
+
+    #[inline(always)]
+    fn new(kind: u8, id: u8, credits: u32) -> Self {
+        Self((u32::from(id) | u32::from(kind) << 8 | credits << 16).to_le())
+    }
+
+    #[inline(always)]
+    fn parts(self) -> (u8, u8, u32) {
+        let word = u32::from_le(self.0);
+        ((word >> 8) as u8, word as u8, word >> 16)
+    }
+}

@@ -1,0 +1,233 @@
+//! Making queue pairs, and what their two ends tell each other.
+
+use std::{sync::Arc, time::Duration};
+
+use ucs::{
+    Result, Status,
+    config::RdmaSettings,
+    os::{host, service::lock},
+    wire::Reader,
+};
+
+use super::{MAX_RAILS, Remote, iface::RcVerbsIface};
+use crate::ib::{IbAddress, Path, Qp, sys};
+
+/// The bytes that a send should be able to carry in its request.
+pub(super) const INLINE: usize = 128;
+/// A receiver without buffers has the sender wait about a millisecond, as often as it takes.
+const RNR_TIMER: u8 = 13;
+const RNR_FOR_EVER: u8 = 7;
+
+/// One end of a queue pair.
+#[derive(Clone, Copy)]
+pub(super) struct End {
+    pub address: IbAddress,
+    pub number: u32,
+    first_packet: u32,
+    /// How many reads and atomics it answers at once.
+    pub reads: u8,
+    pub megabits: u32,
+    pub domain: u64,
+    /// Which of the ports in the acceptor's address the pair goes through.
+    pub port: u8,
+}
+
+impl End {
+    const LENGTH: usize = IbAddress::LENGTH + 22;
+
+    pub fn new(qp: &Qp, path: &Path, port: u8) -> Result<Self> {
+        Ok(Self {
+            address: path.address,
+            number: qp.number,
+            first_packet: host::random_u64()? as u32 & 0xff_ffff,
+            reads: qp.cq.context.limits.max_qp_rd_atom.min(255) as u8,
+            megabits: path.port.megabits,
+            domain: path.port.domain.id,
+            port,
+        })
+    }
+
+    fn write(&self, bytes: &mut Vec<u8>) {
+        self.address.write(bytes);
+        bytes.extend(
+            [self.number, self.first_packet, self.megabits].map(u32::to_le_bytes).as_flattened(),
+        );
+        bytes.extend(self.domain.to_le_bytes());
+        bytes.extend([self.reads, self.port]);
+    }
+
+    fn read(reader: &mut Reader<'_>) -> Option<Self> {
+        let address = IbAddress::read(reader)?;
+        let mut word = || reader.array().map(u32::from_le_bytes);
+        let (number, first_packet, megabits) = (word()?, word()?, word()?.max(1));
+        let (domain, reads, port) = (reader.u64()?, reader.u8()?.max(1), reader.u8()?);
+        Some(Self { address, number, first_packet, reads, megabits, domain, port })
+    }
+}
+
+/// Each side's part of the handshake.
+pub(super) struct Greeting {
+    pub window: u32,
+    pub beacon: Remote,
+    pub ends: Vec<End>,
+}
+
+impl Greeting {
+    pub const LENGTH: usize = 15 + MAX_RAILS * End::LENGTH;
+
+    fn encode(&self) -> Vec<u8> {
+        let mut bytes = vec![self.ends.len() as u8];
+        bytes.extend((self.window as u16).to_le_bytes());
+        bytes.extend(self.beacon.address.to_le_bytes());
+        bytes.extend(self.beacon.rkey.to_le_bytes());
+        self.ends.iter().for_each(|end| end.write(&mut bytes));
+        bytes.resize(Self::LENGTH, 0);
+        bytes
+    }
+
+    pub fn decode(bytes: &[u8; Self::LENGTH]) -> Result<Self> {
+        let mut reader = Reader(bytes);
+        let mut read = || {
+            let (count, window) = (reader.u8().filter(|count| *count > 0)?, reader.u16()?.into());
+            let beacon =
+                Remote { address: reader.u64()?, rkey: u32::from_le_bytes(reader.array()?) };
+            let ends = (0..count).map(|_| End::read(&mut reader)).collect::<Option<_>>()?;
+            Some(Self { window, beacon, ends })
+        };
+        read().ok_or_else(|| Status::IO_ERROR.because("the peer's queue pairs make no sense"))
+    }
+}
+
+/// The time 4.096 µs × 2ⁿ that is nearest to `timeout`, as n. Zero waits for ever.
+fn timeout_code(timeout: Option<Duration>) -> u8 {
+    timeout.map_or(0, |time| (time.as_secs_f64() / 4.096e-6).log2().round().clamp(1.0, 31.0) as u8)
+}
+
+/// Takes a new pair all the way to where it sends.
+pub(super) fn connect(
+    qp: &Qp,
+    path: &Path,
+    own: &End,
+    peer: &End,
+    settings: &RdmaSettings,
+) -> Result<()> {
+    let limits = &qp.cq.context.limits;
+    let atomics = if limits.atomic_cap == sys::ATOMIC_NONE { 0 } else { sys::ACCESS_REMOTE_ATOMIC };
+    let attributes = sys::QpAttr {
+        pkey_index: path.pkey_index,
+        port_num: path.port.number,
+        qp_access_flags: sys::ACCESS_REMOTE_READ | sys::ACCESS_REMOTE_WRITE | atomics,
+        ah_attr: path.route(&peer.address),
+        path_mtu: own.address.mtu.min(peer.address.mtu).into(),
+        dest_qp_num: peer.number,
+        rq_psn: peer.first_packet,
+        max_dest_rd_atomic: own.reads,
+        min_rnr_timer: RNR_TIMER,
+        sq_psn: own.first_packet,
+        max_rd_atomic: peer.reads.min(limits.max_qp_init_rd_atom.min(255) as u8),
+        timeout: timeout_code(settings.rc_timeout),
+        retry_cnt: settings.rc_retry_count,
+        rnr_retry: RNR_FOR_EVER,
+        ..Default::default()
+    };
+    use sys::*;
+    qp.modify(QPS_INIT, attributes, QP_PKEY_INDEX | QP_PORT | QP_ACCESS_FLAGS)?;
+    let receiving =
+        QP_AV | QP_PATH_MTU | QP_DEST_QPN | QP_RQ_PSN | QP_MAX_DEST_RD_ATOMIC | QP_MIN_RNR_TIMER;
+    qp.modify(QPS_RTR, attributes, receiving)?;
+    qp.modify(
+        QPS_RTS,
+        attributes,
+        QP_SQ_PSN | QP_MAX_QP_RD_ATOMIC | QP_TIMEOUT | QP_RETRY_CNT | QP_RNR_RETRY,
+    )
+}
+
+/// Has the worker keep a pair's completions for later, until this is dropped.
+pub(super) struct Unattached(pub Arc<RcVerbsIface>, u32);
+
+impl Drop for Unattached {
+    fn drop(&mut self) {
+        lock(&self.0.rc.unattached).retain(|number| *number != self.1);
+    }
+}
+
+pub(super) struct Pair {
+    pub qp: Qp,
+    pub iface: Unattached,
+    own: End,
+}
+
+/// Queue pairs that know nothing of their peer yet. The first carries the messages.
+pub(super) struct Pairs(Vec<Pair>);
+
+impl Pairs {
+    /// One pair on each interface, which leads to or is the acceptor's port with that number.
+    pub fn new(ifaces: Vec<(Arc<RcVerbsIface>, u8)>) -> Result<Self> {
+        let pair = |(rail, (iface, port)): (usize, (Arc<RcVerbsIface>, u8))| {
+            let srq = (rail == 0)
+                .then(|| iface.make_buffers())
+                .transpose()?
+                .map(|buffers| &buffers.rx.srq);
+            let wanted = sys::QpCap {
+                max_send_wr: iface.rc.tx_length,
+                max_send_sge: 1,
+                max_recv_wr: srq.is_none().into(),
+                max_recv_sge: srq.is_none().into(),
+                max_inline_data: if rail == 0 { INLINE as u32 } else { 0 },
+            };
+            let qp = Qp::new(&iface.rc.ib.cq, srq, sys::QPT_RC, wanted)?;
+            let own = End::new(&qp, &iface.rc.ib.path, port)?;
+            lock(&iface.rc.unattached).push(qp.number);
+            Ok(Pair { iface: Unattached(iface, qp.number), qp, own })
+        };
+        ifaces.into_iter().enumerate().map(pair).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn greeting(&self) -> Vec<u8> {
+        let first = &self.0[0].iface.0;
+        let ends = self.0.iter().map(|pair| pair.own).collect();
+        Greeting { window: first.rc.window(), beacon: first.buffers().beacon(), ends }.encode()
+    }
+
+    pub fn connect(self, peer: Greeting) -> Result<crate::Connection> {
+        if peer.ends.len() != self.0.len() {
+            return Err(Status::IO_ERROR.because("the peer made another number of queue pairs"));
+        }
+        for (Pair { qp, iface, own }, end) in self.0.iter().zip(&peer.ends) {
+            let ib = &iface.0.rc.ib;
+            connect(qp, &ib.path, own, end, &ib.base.worker.settings.rdma)?;
+        }
+        Ok(crate::Connection::Rc(Box::new(Connection { pairs: self.0, peer })))
+    }
+}
+
+/// Connected queue pairs on their way to the worker.
+pub struct Connection {
+    pub(super) pairs: Vec<Pair>,
+    pub(super) peer: Greeting,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn timeouts_are_coded_as_the_standard_says() {
+        let micros = [1, 8, 67_109, 1_000_000, u64::MAX];
+        assert_eq!(
+            micros.map(|time| timeout_code(Some(Duration::from_micros(time)))),
+            [1, 1, 14, 18, 31]
+        );
+        assert_eq!(timeout_code(None), 0);
+    }
+
+    #[test]
+    fn a_greeting_with_no_or_too_many_pairs_is_refused() {
+        for count in [0, MAX_RAILS as u8 + 1] {
+            let mut bytes = [1; Greeting::LENGTH];
+            assert!(Greeting::decode(&bytes).is_ok());
+            bytes[0] = count;
+            assert!(Greeting::decode(&bytes).is_err());
+        }
+    }
+}

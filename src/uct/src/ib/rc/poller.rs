@@ -1,0 +1,303 @@
+//! Turns the completions of all of a worker's ports into events.
+
+use std::{
+    ptr,
+    rc::Rc,
+    slice,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use ucs::{
+    Result, Status,
+    os::service::{self, Task, lock},
+    sync::Backoff,
+};
+
+use super::{
+    Action, Connection, Head, Local, RcEp, Work,
+    channel::{Channel, Kind, Life, Waiting},
+    station::{SENT, Station},
+};
+use crate::{
+    Destinations, Event, Iface, MAX_HEADER, MAX_MESSAGE,
+    ib::{
+        BaseIface,
+        sys::{self, Wc},
+    },
+};
+
+/// At each tick, this many peers take their turn to be probed, besides all that are watched.
+const PROBES: usize = 128;
+/// The longest that a worker's end waits for its last messages to be confirmed.
+const LINGER: Duration = Duration::from_secs(10);
+
+pub struct RcPoller {
+    base: BaseIface,
+    stations: Vec<Rc<Station>>,
+    /// The station whose batch is being handled.
+    current: usize,
+    waiting: Waiting,
+    /// Raises the alarm at every keepalive interval, while there are connections.
+    ticker: Option<Task>,
+    probed: usize,
+}
+
+impl RcPoller {
+    pub(super) fn new(base: BaseIface) -> Self {
+        Self {
+            base,
+            stations: Vec::new(),
+            current: 0,
+            waiting: Waiting::default(),
+            ticker: None,
+            probed: 0,
+        }
+    }
+
+    pub(crate) fn attach(&mut self, connection: Connection, cookie: u64) -> Result<RcEp> {
+        if let (None, Some(interval)) =
+            (&self.ticker, self.base.worker.settings.rdma.keepalive_interval)
+        {
+            let alarm = self.base.alarm.clone();
+            self.ticker = Some(service::spawn(async move {
+                loop {
+                    service::sleep(interval).await;
+                    alarm.raise();
+                }
+            })?);
+        }
+        let stations = connection.pairs.iter().map(|pair| {
+            let iface = &pair.iface.0;
+            let known =
+                self.stations.iter().find(|station| Arc::ptr_eq(&station.iface, iface)).cloned();
+            known.unwrap_or_else(|| {
+                self.stations.push(Rc::new(Station::new(iface.clone())));
+                self.stations[self.stations.len() - 1].clone()
+            })
+        });
+        let stations = stations.collect();
+        Ok(RcEp::new(Channel::new(connection, stations, cookie, self.waiting.clone())))
+    }
+
+    fn channels(&self) -> Vec<Rc<Channel>> {
+        let mut all = Vec::new();
+        for station in &self.stations {
+            let channels = station.channels.borrow();
+            all.extend(
+                channels
+                    .values()
+                    .filter(|(_, rail)| *rail == 0)
+                    .map(|(channel, _)| channel.clone()),
+            );
+        }
+        all
+    }
+
+    /// Fails the connections through ports that are down, and probes quiet ones. A peer that has
+    /// died, or a pair that has failed, shows only when something is sent.
+    #[cold]
+    fn check_health(&mut self) {
+        let mut channels = self.channels();
+        if channels.is_empty() {
+            self.ticker = None;
+            return;
+        }
+        self.probed = (self.probed + PROBES) % channels.len();
+        channels.rotate_left(self.probed);
+        for (turn, channel) in channels.iter().enumerate() {
+            if let Some(rail) =
+                channel.rails().find(|rail| !rail.station.iface.rc.ib.path.port.is_up())
+            {
+                rail.fail();
+            } else if (turn < PROBES || channel.watched.get())
+                && channel.life.get() == Life::Open
+                && channel.first.signalled.borrow().is_empty()
+            {
+                let (action, local) = (Action::Read(channel.beacon), Local::word(ptr::null_mut()));
+                let mut probe = Work { action, local, fenced: false, token: None };
+                channel.post_pieces(&channel.first, &mut probe, Kind::Ordered);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn advance_waiting(&self) {
+        let count = self.waiting.borrow().len();
+        for index in 0..count {
+            let channel = self.waiting.borrow()[index].clone();
+            channel.is_waiting.set(false);
+            channel.advance();
+        }
+        self.waiting.borrow_mut().drain(..count);
+    }
+
+    /// The next event, or `None` once each port's batch has been handled. The ports so take turns.
+    #[inline(always)]
+    pub fn next_event(&mut self) -> Option<Event<'_>> {
+        while let Some(station) = self.stations.get(self.current) {
+            let mut batch = station.batch.borrow_mut();
+            let Some(&completion) = batch.peek() else {
+                self.current += 1;
+                continue;
+            };
+            let found = station.channels.borrow().get(&completion.qp_num).cloned();
+            if found.is_none() && is_early(station, &completion) {
+                self.current += 1;
+                continue;
+            }
+            batch.next += 1;
+            drop(batch);
+            if completion.wr_id != SENT {
+                station.consumed.borrow_mut().push(completion.wr_id as u32);
+            }
+            let Some((channel, rail)) = found else { continue };
+            let event = match completion.status {
+                sys::WC_SUCCESS if completion.wr_id != SENT => {
+                    channel.received(station, &completion)
+                }
+                sys::WC_SUCCESS => channel.confirmed(rail),
+                _ => channel.lose(station.cause(&completion)),
+            };
+            if event.is_some() {
+                return event;
+            }
+        }
+        None
+    }
+
+    /// Takes a new batch from each port whose last one has been handled. False if all are empty.
+    #[inline(always)]
+    pub fn refill(&mut self) -> bool {
+        if self.base.alarm.take() {
+            self.check_health();
+        }
+        if !self.waiting.borrow().is_empty() {
+            self.advance_waiting();
+        }
+        self.current = 0;
+        self.stations.iter().fold(false, |any, station| {
+            let mut batch = station.batch.borrow_mut();
+            any | (batch.peek().is_some() || station.refill(&mut batch))
+        })
+    }
+}
+
+/// Whether a completion is of a pair that has yet to reach the worker, through its mailbox.
+#[cold]
+fn is_early(station: &Station, completion: &Wc) -> bool {
+    lock(&station.iface.rc.unattached).contains(&completion.qp_num)
+}
+
+impl Channel {
+    #[inline(always)]
+    fn received<'a>(self: &Rc<Self>, station: &'a Station, completion: &Wc) -> Option<Event<'a>> {
+        let (kind, id, credits) = Head(completion.imm_data).parts();
+        self.credits.update(|own| own.saturating_add(credits));
+        if kind >= Head::CREDIT || self.life.get() != Life::Open {
+            return (kind == Head::LAST).then(|| self.lose(Status::CONNECTION_RESET))?;
+        }
+        self.owed.update(|owed| owed + 1);
+        if self.owed.get() >= self.patience {
+            self.advance();
+        }
+        let start = station.iface.buffers().rx.pool.at(completion.wr_id as u32);
+        // SAFETY: the adapter has filled this much of the buffer, which is posted again only by a
+        // later poll.
+        let data = unsafe { slice::from_raw_parts(start, completion.byte_len as usize) };
+        if kind == Head::WHOLE && self.arriving.get() == 0 {
+            return Some(Event::Message { cookie: self.cookie, id, data, remaining: 0 });
+        }
+        self.received_part(kind, id, data).or_else(|| self.lose(Status::IO_ERROR))
+    }
+
+    /// `None` if the segment does not fit those before it.
+    #[inline(never)]
+    fn received_part<'a>(&self, kind: u8, id: u8, data: &'a [u8]) -> Option<Event<'a>> {
+        let cookie = self.cookie;
+        match (kind, self.arriving.get()) {
+            (Head::FIRST, 0) => {
+                let (length, data) =
+                    data.split_first_chunk().filter(|(_, data)| data.len() >= MAX_HEADER)?;
+                let length = Some(u64::from_le_bytes(*length) as usize)
+                    .filter(|length| *length <= MAX_MESSAGE)?;
+                self.arriving.set(length.checked_sub(data.len())?);
+                Some(Event::Message { cookie, id, data, remaining: self.arriving.get() })
+            }
+            (Head::MORE, arriving @ 1..) => {
+                self.arriving.set(arriving.checked_sub(data.len())?);
+                Some(Event::Data { cookie, data })
+            }
+            _ => None,
+        }
+    }
+
+    /// A rail's oldest signalled request has completed.
+    #[inline(never)]
+    fn confirmed(&self, rail: usize) -> Option<Event<'static>> {
+        let rail = self.rail(rail);
+        let signal = rail.signalled.borrow_mut().pop_front()?;
+        if let (Some(buffer), (target, length)) = (signal.buffer, signal.copy)
+            && !target.is_null()
+        {
+            let source = rail.station.iface.buffers().tx.at(buffer);
+            // SAFETY: the adapter has filled the buffer, and the work's maker vouched for the target.
+            unsafe { ptr::copy_nonoverlapping(source, target, length as usize) };
+        }
+        rail.release(&signal);
+        rail.room.update(|room| room + signal.requests);
+        match signal.kind {
+            Kind::Plain => {}
+            Kind::Ordered => self.reading.end(),
+            Kind::Bulk => rail.bulk_reads.update(|reads| reads - 1),
+            Kind::Last => self.end(),
+        }
+        let token = signal.token?;
+        self.tokens.update(|tokens| tokens - 1);
+        Some(Event::Completed { cookie: self.cookie, token })
+    }
+
+    #[cold]
+    fn lose(&self, status: Status) -> Option<Event<'static>> {
+        let is_in_use = self.life.get() == Life::Open;
+        self.end();
+        is_in_use.then_some(Event::Lost { cookie: self.cookie, status })
+    }
+}
+
+impl Iface for RcPoller {
+    #[inline(always)]
+    fn poll(&mut self, _: &mut impl Destinations) -> Option<Event<'_>> {
+        if self.current >= self.stations.len() && !self.refill() {
+            self.current = self.stations.len();
+        }
+        self.next_event()
+    }
+
+    fn arm(&mut self) -> bool {
+        self.advance_waiting();
+        self.stations.iter().all(|station| station.iface.rc.ib.arm() && !station.collect())
+    }
+
+    /// A dropped endpoint has seen to its own close.
+    fn reap(&mut self) {}
+}
+
+impl Drop for RcPoller {
+    /// Sends that have completed must arrive, even if the process is about to exit.
+    fn drop(&mut self) {
+        let (channels, start, mut backoff) = (self.channels(), Instant::now(), Backoff::default());
+        let lingers =
+            |channel: &Rc<Channel>| channel.lingers.get() && matches!(channel.life.get(), Life::Leaving | Life::Lingering);
+        // No connection will be attached any more.
+        self.stations.iter().for_each(|station| lock(&station.iface.rc.unattached).clear());
+        while channels.iter().any(lingers) && start.elapsed() < LINGER {
+            if !self.refill() {
+                backoff.pause();
+            }
+            while self.next_event().is_some() {}
+        }
+        channels.iter().for_each(|channel| channel.end());
+        self.waiting.take();
+    }
+}

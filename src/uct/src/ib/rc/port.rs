@@ -1,0 +1,206 @@
+//! Chooses the ports that lead to a peer, and has its service thread make the other ends.
+//!
+//! The two sides meet on a TCP socket, which is closed once their queue pairs are connected. After
+//! the usual handshake, whose parts are their greetings, the dialer says with one byte that it is
+//! ready to receive.
+
+use std::sync::{Arc, Mutex};
+
+use ucs::{
+    Error, Result, Status,
+    os::{
+        Socket,
+        service::{BoxFuture, lock},
+    },
+    wire::Reader,
+};
+
+use super::{
+    MAX_RAILS, RcPoller,
+    iface::RcVerbsIface,
+    pair::{Greeting, Pairs},
+};
+use crate::{
+    Connection, Ifaces, Notice, Peer, Port, Purpose, handshake,
+    ib::{BaseIface, IbAddress, Path},
+    registry::{self, Device, Tl},
+    tcp::Door,
+};
+
+/// The most ports that an address lists.
+const MAX_PORTS: usize = 16;
+
+/// For each rail, the number of our port and of the acceptor's.
+type Rails = Vec<(usize, u8)>;
+
+/// A worker's ports, nearest first, each with its interface once it has one.
+struct Adapters {
+    base: BaseIface,
+    paths: Vec<Arc<Path>>,
+    ifaces: Mutex<Vec<Option<Arc<RcVerbsIface>>>>,
+}
+
+struct RcPort {
+    adapters: Arc<Adapters>,
+    door: Door,
+}
+
+pub(crate) fn open(ifaces: &mut Ifaces, devices: &[Device]) -> Result<()> {
+    let settings = &ifaces.worker.settings;
+    let path = |device: &Device| {
+        let Device::Ib(port) = device else { return None };
+        let path = Path::new(port, &settings.rdma);
+        path.inspect_err(|error| ucs::warn_once!("rc_verbs leaves a port out: {error}"))
+            .ok()
+            .map(Arc::new)
+    };
+    let paths: Vec<_> = devices.iter().filter_map(path).take(MAX_PORTS).collect();
+    if !paths.is_empty() {
+        let base = ifaces.ib.base(&ifaces.worker)?;
+        ifaces.ib.rc = Some(Box::new(RcPoller::new(base.clone())));
+        let adapters = Arc::new(Adapters { base, ifaces: vec![None; paths.len()].into(), paths });
+        ifaces
+            .ports
+            .push(Arc::new(RcPort { adapters, door: Door::for_handshakes(&ifaces.worker)? }));
+    }
+    Ok(())
+}
+
+impl Adapters {
+    fn iface(&self, index: usize) -> Result<Arc<RcVerbsIface>> {
+        let path = self.paths.get(index).filter(|path| path.port.is_up());
+        let path = path.ok_or_else(|| Status::UNREACHABLE.because("the RDMA port is down"))?;
+        let slot = &mut lock(&self.ifaces)[index];
+        if let Some(iface) = slot {
+            return Ok(iface.clone());
+        }
+        Ok(slot.insert(Arc::new(RcVerbsIface::new(self.base.clone(), path.clone())?)).clone())
+    }
+
+    /// Queue pairs through these ports of ours, each with the number of the acceptor's.
+    fn pairs(&self, rails: impl Iterator<Item = (usize, u8)>) -> Result<Pairs> {
+        let ifaces = rails.map(|(own, port)| Ok((self.iface(own)?, port)));
+        Pairs::new(ifaces.collect::<Result<_>>()?)
+    }
+
+    fn most_rails(&self) -> usize {
+        self.base.worker.settings.rdma.max_rails.min(MAX_RAILS)
+    }
+
+    async fn greet(self: Arc<Self>, socket: Socket) -> Option<()> {
+        let worker = &self.base.worker;
+        let hello = handshake::answer(&socket, worker.identity).await?;
+        let mut bytes = [0; Greeting::LENGTH];
+        socket.read_exact(&mut bytes).await.ok()?;
+        let made = Greeting::decode(&bytes).and_then(|greeting| {
+            let pairs = self.pairs(greeting.ends.iter().map(|end| (end.port.into(), end.port)))?;
+            Ok((pairs.greeting(), pairs.connect(greeting)?))
+        });
+        let part = made.as_ref().map(|(answer, _)| (&answer[..], &[][..])).map_err(Clone::clone);
+        handshake::conclude(&socket, worker.is_crossing(&hello), part).await?;
+        socket.read_exact(&mut [0]).await.ok()?;
+        let (_, connection) = made.ok()?;
+        worker.post(Notice::Accepted { peer: hello.peer, purpose: hello.purpose, connection });
+        Some(())
+    }
+}
+
+/// Pairs `own` ports with `theirs`, each at most once and in the order of ours. `reach` tells how far
+/// two are apart. Routed paths are taken only if there are no others.
+fn match_ports(own: usize, theirs: usize, reach: impl Fn(usize, usize) -> Option<u8>) -> Rails {
+    const ROUTED: u8 = 2;
+    let mut rails = Vec::new();
+    for furthest in [ROUTED - 1, ROUTED] {
+        for own in 0..own {
+            let free =
+                (0..theirs).filter(|port| rails.iter().all(|(_, taken)| *taken != *port as u8));
+            let nearest = free.filter_map(|port| Some((reach(own, port)?, port))).min();
+            rails.extend(
+                nearest.filter(|(far, _)| *far <= furthest).map(|(_, port)| (own, port as u8)),
+            );
+        }
+        if !rails.is_empty() {
+            break;
+        }
+    }
+    rails
+}
+
+impl RcPort {
+    /// The rails to `peer`, and the address of its door.
+    fn plan<'a>(&self, peer: &'a Peer) -> Result<(Rails, &'a [u8])> {
+        let mut reader = Reader(peer.port(self.tl())?);
+        let mut read = || {
+            let [most @ 1..=255, count] = reader.array()? else { return None };
+            Some((
+                most,
+                (0..count).map(|_| IbAddress::read(&mut reader)).collect::<Option<Vec<_>>>()?,
+            ))
+        };
+        let (most, ports) = read().ok_or_else(|| {
+            Status::INVALID_ADDR.because("its part of the peer's address is damaged")
+        })?;
+        let paths = &self.adapters.paths;
+        let mut rails = match_ports(paths.len(), ports.len(), |own, port| {
+            paths[own].reach(&ports[port]).filter(|_| paths[own].port.is_up())
+        });
+        rails.truncate(self.adapters.most_rails().min(most.into()));
+        if rails.is_empty() {
+            return Err(Status::UNREACHABLE.because(
+                "no RDMA port that is up shares a network and partition with one of the peer's \
+                 (see UCX_NET_DEVICES, UCX_IB_GID_INDEX and UCX_IB_PKEY)",
+            ));
+        }
+        Ok((rails, reader.0))
+    }
+}
+
+impl Port for RcPort {
+    fn tl(&self) -> &'static Tl {
+        &registry::RC_VERBS
+    }
+
+    fn address(&self) -> Result<Vec<u8>> {
+        let adapters = self.adapters.clone();
+        let mut bytes = vec![adapters.most_rails() as u8, adapters.paths.len() as u8];
+        adapters.paths.iter().for_each(|path| path.address.write(&mut bytes));
+        bytes.extend(self.door.address(move |socket| adapters.clone().greet(socket))?);
+        Ok(bytes)
+    }
+
+    fn check(&self, peer: &Peer) -> Result<()> {
+        self.plan(peer).and_then(|(_, door)| self.door.check(door))
+    }
+
+    fn dial(self: Arc<Self>, peer: Arc<Peer>, purpose: Purpose) -> BoxFuture<Result<Connection>> {
+        Box::pin(async move {
+            let (rails, door) = self.plan(&peer)?;
+            handshake::persist(|| async {
+                let verified = self.door.knock(&peer, door, purpose).await?;
+                let pairs = self.adapters.pairs(rails.iter().copied())?;
+                let (answer, _) = verified.commit(&pairs.greeting(), &[]).await?;
+                let connection = pairs.connect(Greeting::decode(&answer)?)?;
+                let ready = verified.socket.write_all(&[0], &[]).await;
+                ready.map(|()| connection).map_err(|error| Error::os("handshake", error))
+            })
+            .await
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rails_join_neighbours_and_use_each_port_once() {
+        let matched = |far: [[u8; 2]; 2]| {
+            match_ports(2, 2, |own, port| Some(far[own][port]).filter(|far| *far < 9))
+        };
+        assert_eq!(matched([[1, 1], [1, 1]]), [(0, 0), (1, 1)]);
+        assert_eq!(matched([[2, 1], [1, 2]]), [(0, 1), (1, 0)]);
+        assert_eq!(matched([[2, 2], [1, 2]]), [(1, 0)]);
+        assert_eq!(matched([[2, 9], [2, 9]]), [(0, 0)]);
+        assert_eq!(matched([[9, 9], [9, 9]]), []);
+    }
+}

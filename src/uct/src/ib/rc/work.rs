@@ -1,0 +1,214 @@
+//! What the adapter does to memory: writes, reads, atomics, and sends from where the bytes lie.
+
+use std::{cell::Cell, ptr};
+
+use super::{
+    Head, SEGMENT,
+    channel::{Channel, Kind, Rail, Signal},
+    station::SENT,
+};
+use crate::ib::sys::{self, SendWr, Sge, Target};
+
+/// Large messages are read in pieces of this size, and a rail has at most so many under way. Short
+/// messages so never queue behind much.
+const BULK_PIECE: usize = 1 << 20;
+const BULK_READS: u8 = 16;
+
+/// A place in a peer's registered memory.
+#[derive(Clone, Copy)]
+pub struct Remote {
+    pub address: u64,
+    pub rkey: u32,
+}
+
+/// Bytes of this process. Without an `lkey` they are copied through buffers of the transport's.
+#[derive(Clone, Copy)]
+pub struct Local {
+    /// May be null for a read or an atomic whose result nobody wants.
+    pub address: *mut u8,
+    pub length: usize,
+    pub lkey: Option<u32>,
+}
+
+impl Local {
+    /// Where a word that was read goes.
+    pub fn word(address: *mut u8) -> Self {
+        Self { address, length: 8, lkey: None }
+    }
+}
+
+/// An operation on an aligned 64-bit word, which gives its value before.
+#[derive(Clone, Copy)]
+pub enum AtomicKind {
+    Add(u64),
+    CompareSwap { expected: u64, new: u64 },
+}
+
+impl AtomicKind {
+    pub(super) fn request(self, at: Remote) -> (u32, Target) {
+        let (opcode, compare_add, swap) = match self {
+            Self::Add(operand) => (sys::WR_ATOMIC_FETCH_AND_ADD, operand, 0),
+            Self::CompareSwap { expected, new } => (sys::WR_ATOMIC_CMP_AND_SWP, expected, new),
+        };
+        let atomic = sys::Atomic { remote_addr: at.address, compare_add, swap, rkey: at.rkey };
+        (opcode, Target { atomic })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Action {
+    Write(Remote),
+    Read(Remote),
+    Atomic(AtomicKind, Remote),
+    /// The rest of the message that was begun last.
+    Send,
+}
+
+/// Its end is reported as [`Event::Completed`](crate::Event::Completed), with the `token`.
+#[derive(Clone, Copy)]
+pub struct Work {
+    pub action: Action,
+    /// At least one byte.
+    pub local: Local,
+    /// Whether it must wait for all reads and atomics before it, wherever they go.
+    pub fenced: bool,
+    pub token: Option<u64>,
+}
+
+/// The reads and atomics that are under way. A peer's adapter may carry out a later request first,
+/// unless that one has a fence.
+#[derive(Default)]
+pub(super) struct Reading {
+    count: Cell<u32>,
+    /// [`sys::SEND_FENCE`] while there are any.
+    fence: Cell<u32>,
+    /// The addresses between which they lie, and whether all are atomics, which keep their order.
+    span: Cell<(u64, u64)>,
+    only_atomics: Cell<bool>,
+}
+
+impl Reading {
+    #[inline(always)]
+    pub fn fence(&self) -> u32 {
+        self.fence.get()
+    }
+
+    fn overlaps(&self, address: u64, length: usize) -> bool {
+        let (start, end) = self.span.get();
+        address < end && start < address.saturating_add(length as u64)
+    }
+
+    fn begin(&self, address: u64, length: usize, is_atomic: bool) {
+        if self.count.replace(self.count.get() + 1) == 0 {
+            self.fence.set(sys::SEND_FENCE);
+            self.span.set((u64::MAX, 0));
+            self.only_atomics.set(true);
+        }
+        self.span.update(|(start, end)| {
+            (start.min(address), end.max(address.saturating_add(length as u64)))
+        });
+        self.only_atomics.update(|only| only && is_atomic);
+    }
+
+    pub fn end(&self) {
+        if self.count.replace(self.count.get() - 1) == 1 {
+            self.fence.set(0);
+        }
+    }
+}
+
+impl Channel {
+    /// Posts as much waiting work as there is room for, and tells whether none is left.
+    pub fn post_work(&self) -> bool {
+        let mut ordered = self.ordered.borrow_mut();
+        while ordered
+            .front_mut()
+            .is_some_and(|work| self.post_pieces(&self.first, work, Kind::Ordered))
+        {
+            ordered.pop_front();
+        }
+        self.rails().fold(ordered.is_empty(), |is_done, rail| {
+            let mut bulk = rail.bulk.borrow_mut();
+            while bulk.front_mut().is_some_and(|work| self.post_pieces(rail, work, Kind::Bulk)) {
+                bulk.pop_front();
+            }
+            is_done && bulk.is_empty()
+        })
+    }
+
+    /// Cuts requests off the front of `work` while there is room. True if nothing is left.
+    pub fn post_pieces(&self, rail: &Rail, work: &mut Work, reads: Kind) -> bool {
+        while work.local.length > 0 {
+            if !rail.has_room() || self.post_piece(rail, work, reads).is_none() {
+                return false;
+            }
+        }
+        true
+    }
+
+    fn post_piece(&self, rail: &Rail, work: &mut Work, reads: Kind) -> Option<()> {
+        let (station, Local { address, length: left, lkey }) = (&rail.station, work.local);
+        let longest = station.iface.rc.ib.path.port.attributes.max_msg_sz as usize;
+        let length = left.min(match work.action {
+            Action::Send if self.credits.get() == 0 => return None,
+            _ if reads == Kind::Bulk
+                && rail.bulk_reads.get() >= rail.peer.reads.min(BULK_READS).into() =>
+            {
+                return None;
+            }
+            _ if reads == Kind::Bulk => BULK_PIECE.min(longest),
+            Action::Write(_) | Action::Read(_) if lkey.is_some() => longest,
+            _ => SEGMENT,
+        });
+        let is_write = matches!(work.action, Action::Write(_));
+        let mut signal = Signal { token: work.token.filter(|_| length == left), ..Signal::PLAIN };
+        let mut bytes =
+            Sge { addr: address as u64, length: length as u32, lkey: lkey.unwrap_or(0) };
+        let mut flags = 0;
+        if lkey.is_none() && is_write && length <= self.inline {
+            flags = sys::SEND_INLINE;
+        } else if lkey.is_none() {
+            let (buffer, pool) = (station.free.borrow_mut().pop()?, &station.iface.buffers().tx);
+            (signal.buffer, bytes) = (Some(buffer), pool.sge(buffer, length));
+            if is_write {
+                // SAFETY: the work's maker vouched for its bytes, and they fit the buffer.
+                unsafe { ptr::copy_nonoverlapping(address, pool.at(buffer), length) };
+            } else {
+                signal.copy = (address, length as u32);
+            }
+        }
+        work.local.length -= length;
+        work.local.address = if address.is_null() { address } else { address.wrapping_add(length) };
+
+        let rdma =
+            |at: &Remote| Target { rdma: sys::Rdma { remote_addr: at.address, rkey: at.rkey } };
+        let reading = &self.reading;
+        let ((opcode, target), at, may_overtake) = match &mut work.action {
+            Action::Send => {
+                // SAFETY: the work's maker vouched for its bytes.
+                unsafe { self.post_segment(Head::MORE, 0, bytes, 0, signal.token.map(|_| signal)) };
+                return Some(());
+            }
+            Action::Write(at) => ((sys::WR_RDMA_WRITE, rdma(at)), at, true),
+            Action::Read(at) => ((sys::WR_RDMA_READ, rdma(at)), at, false),
+            Action::Atomic(kind, at) => (kind.request(*at), at, !reading.only_atomics.get()),
+        };
+        if std::mem::take(&mut work.fenced) || may_overtake && reading.overlaps(at.address, length)
+        {
+            flags |= reading.fence();
+        }
+        if !is_write {
+            signal.kind = reads;
+            match reads {
+                Kind::Bulk => rail.bulk_reads.update(|reads| reads + 1),
+                _ => reading.begin(at.address, length, opcode != sys::WR_RDMA_READ),
+            }
+        }
+        at.address = at.address.wrapping_add(length as u64);
+        let signal = Some(signal)
+            .filter(|signal| !is_write || signal.buffer.is_some() || signal.token.is_some());
+        // SAFETY: the bytes are a buffer that the signal holds, or the work's maker vouched for them.
+        unsafe { rail.post(&mut SendWr::new(SENT, opcode, flags, &[bytes], target), signal) };
+        Some(())
+    }
+}
