@@ -1,0 +1,185 @@
+/* What an 8-byte tagged message costs over RC, counted rather than timed.
+ *
+ * The processor's trap flag steps through each call. Steps inside a call into libibverbs or its
+ * driver are left out, with whatever those call. `save=FILE` keeps the figures, and `rival=FILE`
+ * fails unless these are at or below the ones there. */
+#include "common.h"
+
+#include <link.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <ucontext.h>
+#include <unistd.h>
+
+enum { WARM_UP = 300, STEPPED = 64, COUNTED = 2048, TRAP_FLAG = 0x100, SYSCALL = 0x050f };
+
+struct count {
+    long instructions, system_calls, allocations;
+};
+
+struct figures {
+    double send, receive, work_requests;
+};
+
+static struct count *volatile counting;
+static struct {
+    uintptr_t start, end;
+} verbs[64];
+static size_t verbs_count;
+
+static int find_verbs(struct dl_phdr_info *object, size_t size, void *unused)
+{
+    const char *name = basename(object->dlpi_name);
+    bool is_verbs = strstr(name, "libibverbs") || strstr(name, "-rdmav") || strstr(name, "libmlx");
+    for (int index = 0; is_verbs && index < object->dlpi_phnum; index++) {
+        const ElfW(Phdr) *part = &object->dlpi_phdr[index];
+        if (part->p_type == PT_LOAD && part->p_flags & PF_X) {
+            CHECK(verbs_count < COUNT_OF(verbs));
+            verbs[verbs_count].start = object->dlpi_addr + part->p_vaddr;
+            verbs[verbs_count++].end = object->dlpi_addr + part->p_vaddr + part->p_memsz;
+        }
+    }
+    return 0;
+}
+
+#ifdef __x86_64__
+/* The stack pointer at the entry into verbs, while that call lasts. */
+static uintptr_t verbs_frame;
+
+static void on_step(int signal, siginfo_t *info, void *context)
+{
+    greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;
+    uintptr_t at = registers[REG_RIP], stack = registers[REG_RSP];
+    if (!counting) {
+        registers[REG_EFL] &= ~TRAP_FLAG;
+        return;
+    }
+    if (stack <= verbs_frame) {
+        return;
+    }
+    verbs_frame = 0;
+    for (size_t index = 0; index < verbs_count; index++) {
+        if (verbs[index].start <= at && at < verbs[index].end) {
+            verbs_frame = stack;
+            return;
+        }
+    }
+    counting->instructions++;
+    counting->system_calls += *(uint16_t *)at == SYSCALL;
+    counting->allocations += at == (uintptr_t)malloc || at == (uintptr_t)calloc ||
+                             at == (uintptr_t)realloc || at == (uintptr_t)posix_memalign;
+}
+
+static void prepare_stepping(void)
+{
+    struct sigaction action = {.sa_sigaction = on_step, .sa_flags = SA_SIGINFO};
+    CHECK_SYS(sigaction(SIGTRAP, &action, NULL));
+}
+
+#define STEP_THROUGH(count, statement)                                                             \
+    do {                                                                                           \
+        if ((counting = (count))) {                                                                \
+            __builtin_ia32_writeeflags_u64(__builtin_ia32_readeflags_u64() | TRAP_FLAG);           \
+        }                                                                                          \
+        statement;                                                                                 \
+        counting = NULL;                                                                           \
+    } while (0)
+#else
+#define prepare_stepping() skip("stepping is written for x86-64")
+#define STEP_THROUGH(count, statement) statement
+#endif
+
+static volatile bool arrived;
+
+static void on_receive(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info,
+                       void *unused)
+{
+    arrived = status == UCS_OK;
+}
+
+/* A send is its call and one progress call. A receive is its call, the progress call that
+ * completes it, and freeing its request. */
+static void carry(uint64_t word, struct count *send, struct count *receive)
+{
+    static const ucp_request_param_t plain, with_callback = {
+        .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK,
+        .cb.recv = on_receive,
+    };
+    uint64_t got = 0;
+    void *request, *sent;
+    arrived = false;
+    STEP_THROUGH(receive, request = ucp_tag_recv_nbx(target->worker, &got, 8, 1, WHOLE_TAG,
+                                                     &with_callback));
+    STEP_THROUGH(send, sent = ucp_tag_send_nbx(origin->ep, &word, 8, 1, &plain));
+    CHECK(!send || !sent);
+    CHECK_OK(WAIT(sent));
+    struct count before = receive ? *receive : (struct count){0};
+    for (struct waiter waiter = waiter_start(); !arrived;) {
+        waiter_step(&waiter, !receive, __FILE__, __LINE__, "the message arrives");
+        if (receive) {
+            *receive = before;
+            STEP_THROUGH(receive, ucp_worker_progress(target->worker));
+        }
+    }
+    STEP_THROUGH(receive, ucp_request_free(request));
+    STEP_THROUGH(send, ucp_worker_progress(origin->worker));
+    CHECK_EQ(got, word);
+}
+
+/* The send requests that Soft-RoCE has completed, or 0 on another device. */
+static long work_requests(void)
+{
+    const char *port = getenv("UCX_NET_DEVICES");
+    char path[256];
+    long count = 0;
+    snprintf(path, sizeof(path), "/sys/class/infiniband/%.*s/ports/1/hw_counters/rdma_sends",
+             (int)strcspn(port, ":"), port);
+    progress_for(0.1);
+    FILE *file = fopen(path, "r");
+    CHECK(!file || (fscanf(file, "%ld", &count) == 1 && fclose(file) == 0));
+    return count;
+}
+
+CASE(small_message, scripted)
+{
+    prepare_stepping();
+    pair_open(UCP_FEATURE_TAG);
+    pair_warm_up();
+    for (int round = 0; round < WARM_UP; round++) {
+        carry(round, NULL, NULL);
+    }
+    CHECK(ep_uses(origin->ep, "rc_verbs"));
+    dl_iterate_phdr(find_verbs, NULL);
+    struct count send = {0}, receive = {0};
+    for (int round = 0; round < STEPPED; round++) {
+        carry(round, &send, &receive);
+    }
+    long before = work_requests();
+    for (int round = 0; round < COUNTED; round++) {
+        carry(round, NULL, NULL);
+    }
+    struct figures own = {(double)send.instructions / STEPPED,
+                          (double)receive.instructions / STEPPED,
+                          (double)(work_requests() - before) / COUNTED},
+                   rival;
+    long calls = send.system_calls + receive.system_calls;
+    long allocations = send.allocations + receive.allocations;
+    printf("%s: send %.0f, receive %.0f instructions; %.4f work requests; %ld system calls and %ld "
+           "allocations in %d messages\n",
+           is_rucx() ? "rucx" : "ucx", own.send, own.receive, own.work_requests, calls, allocations,
+           STEPPED);
+    fflush(stdout);
+    if (option("save", NULL)) {
+        FILE *file = fopen(option("save", NULL), "w");
+        CHECK(file && fwrite(&own, sizeof(own), 1, file) == 1 && fclose(file) == 0);
+    }
+    if (option("rival", NULL)) {
+        FILE *file = fopen(option("rival", NULL), "r");
+        CHECK(file && fread(&rival, sizeof(rival), 1, file) == 1);
+        CHECK(own.send <= rival.send && own.receive <= rival.receive);
+        CHECK(own.work_requests <= rival.work_requests);
+        CHECK(calls == 0 && allocations == 0);
+    }
+    pair_close();
+}
