@@ -31,8 +31,11 @@ def test_a_healthy_machine(tool, net_pair):
     assert report["ok"]
     for name in ["self", "posix", "cma", "tcp"]:
         assert findings(report, name, "usable")
-    for name in ["sysv", "knem", "xpmem", "rc", "ud", "dc", "cuda", "rocm", "ugni"]:
+    for name in ["sysv", "knem", "xpmem", "dc", "cuda", "rocm", "ugni"]:
         assert "not in this rucx" in findings(report, name, "unavailable")
+    if not list(Path("/sys/class/infiniband").glob("*")):
+        for name in ["rc", "ud", "rdmacm"]:
+            assert "needs an RDMA adapter" in findings(report, name, "unavailable")
     assert "local peers use tcp" in findings(report, "selection", "ok")
     assert f"veth0 ({net.address})" in findings(report, "network", "ok")
     assert net.bytes_sent("lo") > 8 << 20

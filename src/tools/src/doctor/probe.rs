@@ -90,8 +90,11 @@ pub fn trial(installation: &Installation, mode: Mode, tls: Option<&str>) -> Resu
     let start = |socket: UnixStream| {
         let mut command = Command::new(&installation.program);
         command.arg("probe").arg(format!("{mode:?}").to_lowercase());
+        // RDMA ports are tried as the user's settings choose them.
+        if !tls.is_some_and(|tls| tls.ends_with("_verbs")) {
+            command.env("UCX_NET_DEVICES", "lo");
+        }
         command.envs([
-            ("UCX_NET_DEVICES", "lo"),
             ("UCX_LOG_LEVEL", "warn"),
             ("UCX_LOG_FILE", "stderr"),
             ("UCX_WARN_UNUSED_ENV_VARS", "n"),

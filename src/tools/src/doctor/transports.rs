@@ -22,18 +22,13 @@ enum Absent {
     Drives(&'static str, Option<&'static str>),
 }
 
-const RDMA: Absent = Absent::Drives("an RDMA adapter", Some("/sys/class/infiniband"));
-
 const ABSENT: &[(&str, Absent)] = &[
     ("sysv", Absent::Replaced("posix")),
     ("knem", Absent::Replaced("cma")),
     ("xpmem", Absent::Replaced("cma")),
-    ("rc", RDMA),
-    ("ud", RDMA),
-    ("dc", RDMA),
-    ("srd", RDMA),
-    ("gga", RDMA),
-    ("rdmacm", RDMA),
+    ("dc", Absent::Replaced("rc")),
+    ("srd", Absent::Drives("an EFA adapter", Some("/sys/module/efa"))),
+    ("gga", Absent::Drives("a BlueField adapter", None)),
     ("cuda", Absent::Drives("an NVIDIA GPU", Some("/dev/nvidiactl"))),
     ("gdr_copy", Absent::Drives("a GDRCopy driver", Some("/dev/gdrdrv"))),
     ("rocm", Absent::Drives("an AMD GPU", Some("/dev/kfd"))),
@@ -48,8 +43,13 @@ pub fn try_all(installation: &Installation, settings: &Settings) -> Vec<Finding>
         ("posix", "posix", Mode::Pair, "between two processes"),
         ("cma", "posix,cma", Mode::Attach, "between two processes that can read each other"),
         ("tcp", "tcp", Mode::Pair, "between two processes on loopback"),
+        ("rc", "rc_verbs", Mode::Pair, "between two processes through the adapter"),
+        ("ud", "ud_verbs", Mode::Pair, "between two processes through the adapter"),
     ];
     let tried = trials.into_iter().map(|(name, tls, mode, place)| {
+        if let Some(finding) = tls.ends_with("_verbs").then(|| without_adapter(name)).flatten() {
+            return finding;
+        }
         match probe::trial(installation, mode, Some(tls)).map(|outcome| outcome.denial) {
             Ok(None) => {
                 let (small, large) = (SIZES[0], SIZES[1] >> 20);
@@ -64,7 +64,43 @@ pub fn try_all(installation: &Installation, settings: &Settings) -> Vec<Finding>
                 .fix("mend what the message or a check below names"),
         }
     });
-    tried.chain(ABSENT.iter().map(|&(name, kind)| absent(name, kind))).collect()
+    tried.chain([rdmacm()]).chain(ABSENT.iter().map(|&(name, kind)| absent(name, kind))).collect()
+}
+
+/// `None` if this process can reach an RDMA adapter.
+fn without_adapter(name: &'static str) -> Option<Finding> {
+    let finding = |detail: &str| Finding::new(name, Status::Unavailable, detail.to_owned());
+    match (shows("/dev/infiniband"), shows("/sys/class/infiniband")) {
+        (true, _) => None,
+        (false, false) => Some(finding("it needs an RDMA adapter, and none is here")),
+        (false, true) => Some(
+            finding("this machine has an RDMA adapter, but /dev/infiniband is missing")
+                .fix("modprobe ib_uverbs (Docker: --device /dev/infiniband --ulimit memlock=-1)"),
+        ),
+    }
+}
+
+fn rdmacm() -> Finding {
+    const NAME: &str = "rdmacm";
+    // SAFETY: the library's constructors have no conditions.
+    let load = || unsafe { libloading::Library::new("librdmacm.so.1") };
+    let lacks = |what| {
+        Finding::new(NAME, Status::Unavailable, format!("{what} is missing; listeners use TCP"))
+    };
+    without_adapter(NAME).unwrap_or_else(|| match (shows("/dev/infiniband/rdma_cm"), load()) {
+        (false, _) => lacks("/dev/infiniband/rdma_cm").fix("modprobe rdma_ucm"),
+        (true, Err(_)) => lacks("librdmacm.so.1").fix("install librdmacm"),
+        (true, Ok(_)) => Finding::new(
+            NAME,
+            Status::Ok,
+            "its library and device are here; no connection was tried".to_owned(),
+        ),
+    })
+}
+
+/// Whether there is such a file, or such a directory with something in it.
+fn shows(sign: &str) -> bool {
+    fs::read_dir(sign).map_or(Path::new(sign).exists(), |mut entries| entries.next().is_some())
 }
 
 /// What two local processes get with the user's own `UCX_TLS`.
@@ -84,14 +120,10 @@ pub fn selection(installation: &Installation) -> Finding {
 fn absent(name: &'static str, kind: Absent) -> Finding {
     let finding =
         |more| Finding::new(name, Status::Unavailable, format!("not in this rucx; {more}"));
-    let shows = |sign: &Path| match fs::read_dir(sign) {
-        Ok(mut entries) => entries.next().is_some(),
-        Err(_) => sign.exists(),
-    };
     match kind {
         Absent::Replaced(ours) => finding(format!("{ours} does its work")),
         Absent::Drives(device, None) => finding(format!("it needs {device}")),
-        Absent::Drives(device, Some(sign)) if shows(sign.as_ref()) => {
+        Absent::Drives(device, Some(sign)) if shows(sign) => {
             finding(format!("this machine has {device}")).fix("use stock UCX for jobs that need it")
         }
         Absent::Drives(device, _) => finding(format!("it needs {device}, and none is here")),

@@ -146,7 +146,9 @@ fn every_rail_reads_a_share() {
 
 #[test]
 fn a_refused_access_fails_both_ends() {
-    let Some(rig) = &mut Rig::connect(Transport::Rc, &[("KEEPALIVE_INTERVAL", "100ms")]) else { return };
+    let Some(rig) = &mut Rig::connect(Transport::Rc, &[("KEEPALIVE_INTERVAL", "100ms")]) else {
+        return;
+    };
     let beacon = lane(rig, 0).beacon();
     let mut word = [0; 8];
     start(rig, Action::Write(beacon), Local::word(word.as_mut_ptr()), 1);

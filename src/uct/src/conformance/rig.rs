@@ -40,7 +40,7 @@ impl Transport {
     }
 
     pub fn is_verbs(self) -> bool {
-matches!(self, Self::Rc | Self::Ud)
+        matches!(self, Self::Rc | Self::Ud)
     }
 
     /// Whether a message takes time to arrive, and so may be staged or wake its receiver late.
@@ -196,7 +196,7 @@ impl Node {
             // Keeps a full lane small.
             ("TCP_SNDBUF", "128K"),
             ("TCP_RCVBUF", "128K"),
-("IB_RX_QUEUE_LEN", if transport == Transport::Rc { "64" } else { "auto" }),
+            ("IB_RX_QUEUE_LEN", if transport == Transport::Rc { "256" } else { "auto" }),
         ]
         .iter()
         .chain(settings)

@@ -75,9 +75,9 @@ impl Iface for Ifaces {
     #[inline(always)]
     fn poll(&mut self, destinations: &mut impl Destinations) -> Option<Event<'_>> {
         if let Some(event) = self.rc.as_mut().and_then(|rc| rc.poll(destinations)) {
-return Some(event);
-}
-self.ud.as_mut().filter(|ud| ud.has_peers())?.poll(destinations)
+            return Some(event);
+        }
+        self.ud.as_mut().filter(|ud| ud.has_peers())?.poll(destinations)
     }
 
     fn arm(&mut self) -> bool {

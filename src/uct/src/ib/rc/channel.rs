@@ -216,7 +216,7 @@ impl Channel {
             tokens: 0.into(),
             beacon: peer.beacon,
             watched: false.into(),
-lingers: true.into(),
+            lingers: true.into(),
             waiting,
             is_waiting: false.into(),
         });

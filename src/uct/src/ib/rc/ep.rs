@@ -234,8 +234,8 @@ impl RcEp {
     }
 
     pub(crate) fn set_lingering(&self, lingers: bool) {
-self.channel.lingers.set(lingers);
-}
+        self.channel.lingers.set(lingers);
+    }
 
     /// Takes the memory of unfinished work away from the adapter, which ends the connection.
     pub fn halt(&self) {

@@ -287,8 +287,9 @@ impl Drop for RcPoller {
     /// Sends that have completed must arrive, even if the process is about to exit.
     fn drop(&mut self) {
         let (channels, start, mut backoff) = (self.channels(), Instant::now(), Backoff::default());
-        let lingers =
-            |channel: &Rc<Channel>| channel.lingers.get() && matches!(channel.life.get(), Life::Leaving | Life::Lingering);
+        let lingers = |channel: &Rc<Channel>| {
+            channel.lingers.get() && matches!(channel.life.get(), Life::Leaving | Life::Lingering)
+        };
         // No connection will be attached any more.
         self.stations.iter().for_each(|station| lock(&station.iface.rc.unattached).clear());
         while channels.iter().any(lingers) && start.elapsed() < LINGER {
