@@ -57,9 +57,12 @@ impl Worker {
 
     #[inline(always)]
     fn has_more_than_rings(&self, state: &State) -> bool {
-        (state.ifaces.tcp.has_peers() | state.ifaces.ib.active)
-            || state.core.has_chores()
-            || self.transport.has_mail()
+        state.ifaces.ib.active || self.has_work_besides_adapters(state)
+    }
+
+    #[inline(always)]
+    fn has_work_besides_adapters(&self, state: &State) -> bool {
+        state.ifaces.tcp.has_peers() || state.core.has_chores() || self.transport.has_mail()
     }
 
     #[inline(never)]
@@ -70,9 +73,12 @@ impl Worker {
         let got_awaited = self.idle_calls.take() > 0 && self.take_awaited_message();
         let mut count = if got_awaited { 1 } else { self.take_all_messages() };
         let state = self.state();
-        if self.has_more_than_rings(&state) {
+        if state.ifaces.ib.active {
             drop(state);
-            count += self.progress_the_rest();
+            count += self.progress_adapters();
+        } else if self.has_work_besides_adapters(&state) {
+            drop(state);
+            count += self.progress_the_rest(0);
         }
         self.idle_calls.set((count == 0).into());
         count
@@ -193,19 +199,53 @@ impl Worker {
         }
     }
 
+    /// As [`Self::drain`], with a tagged message's shortest way to its callback.
+    #[inline(always)]
+    fn drain_adapters(&self) -> u32 {
+        let mut count = 0;
+        while count < BUDGET {
+            let mut state = self.state();
+            let State { core, ifaces } = &mut *state;
+            let Some(event) = ifaces.ib.poll(core) else { break };
+            count += 1;
+            if let Event::Message { cookie, id: TAG, data, remaining: 0 } = event
+                && core.completions.upcalls.is_empty()
+                && let Some((Message::Tag { tag }, bytes)) = Message::decode(TAG, data)
+                && let Some(request) = core.deliver_fresh(|| LinkKey::from_bits(cookie), tag, bytes)
+            {
+                let info = Info { tag, length: bytes.len() };
+                drop(state);
+                self.succeed(request, info);
+            } else {
+                core.on_event(event);
+                drop(state);
+                count += self.make_upcalls();
+            }
+        }
+        count
+    }
+
     #[inline(never)]
-    fn progress_the_rest(&self) -> u32 {
+    fn progress_adapters(&self) -> u32 {
+        let count = self.drain_adapters();
+        let state = self.state();
+        if !self.has_work_besides_adapters(&state) && state.core.completions.upcalls.is_empty() {
+            return count;
+        }
+        drop(state);
+        self.progress_the_rest(count)
+    }
+
+    /// Adds to the `count` of what the call has done so far.
+    #[inline(never)]
+    fn progress_the_rest(&self, mut count: u32) -> u32 {
         let mut state = self.state();
-        let mut count =
+        count +=
             state.read_mail(Duration::ZERO) + state.core.copy_some() + state.core.serve_backlog();
         let ifaces = &mut state.ifaces;
-        let poll_ib = ifaces.ib.active;
-        let poll_tcp =
-            ifaces.tcp.has_peers() && (!(ifaces.sm.has_peers() || poll_ib) || ifaces.tcp.is_due());
+        let has_faster_peers = ifaces.sm.has_peers() || ifaces.ib.active;
+        let poll_tcp = ifaces.tcp.has_peers() && (!has_faster_peers || ifaces.tcp.is_due());
         drop(state);
-        if poll_ib {
-            count += self.drain(BUDGET, |state| (&mut state.ifaces.ib, &mut state.core));
-        }
         if poll_tcp {
             count += self.drain(BUDGET, |state| (&mut state.ifaces.tcp, &mut state.core));
         }
