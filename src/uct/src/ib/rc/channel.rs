@@ -32,6 +32,8 @@ pub(super) struct Signal {
     pub kind: Kind,
     /// The work that it ends.
     pub token: Option<u64>,
+    /// Whether that work has bytes of its maker's.
+    pub is_lent: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,6 +53,7 @@ impl Signal {
         copy: (ptr::null_mut(), 0),
         kind: Kind::Plain,
         token: None,
+        is_lent: false,
     };
 }
 
@@ -163,8 +166,8 @@ pub(super) struct Channel {
     /// Work that waits for room. Messages wait behind it.
     pub ordered: RefCell<VecDeque<Work>>,
     pub reading: Reading,
-    /// The pieces of work whose completion has not been reported.
-    pub tokens: Cell<u32>,
+    /// The unfinished pieces of work that have bytes of their maker's.
+    pub lent: Cell<u32>,
     pub beacon: Remote,
     pub watched: Cell<bool>,
     /// Whether the worker's end waits for this one's.
@@ -213,7 +216,7 @@ impl Channel {
             arriving: 0.into(),
             ordered: RefCell::default(),
             reading: Reading::default(),
-            tokens: 0.into(),
+            lent: 0.into(),
             beacon: peer.beacon,
             watched: false.into(),
             lingers: true.into(),

@@ -155,7 +155,9 @@ impl RcEp {
     /// It has a token, unless it is through with them at once.
     pub unsafe fn start(&mut self, mut work: Work) {
         let channel = &self.channel;
-        channel.tokens.update(|tokens| tokens + u32::from(work.token.is_some()));
+        channel
+            .lent
+            .update(|lent| lent + u32::from(work.token.is_some() && !work.local.address.is_null()));
         if !(channel.ordered.borrow().is_empty()
             && channel.post_pieces(&channel.first, &mut work, Kind::Ordered))
         {
@@ -203,7 +205,7 @@ impl RcEp {
                 (offset, parts) = (end, parts + 1);
             }
         }
-        channel.tokens.update(|tokens| tokens + parts);
+        channel.lent.update(|lent| lent + parts);
         channel.advance();
         parts
     }
@@ -239,7 +241,7 @@ impl RcEp {
 
     /// Takes the memory of unfinished work away from the adapter, which ends the connection.
     pub fn halt(&self) {
-        if self.channel.tokens.get() > 0 {
+        if self.channel.lent.get() > 0 {
             self.channel.end();
         }
     }

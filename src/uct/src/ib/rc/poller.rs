@@ -253,7 +253,7 @@ impl Channel {
             Kind::Last => self.end(),
         }
         let token = signal.token?;
-        self.tokens.update(|tokens| tokens - 1);
+        self.lent.update(|lent| lent - u32::from(signal.is_lent));
         Some(Event::Completed { cookie: self.cookie, token })
     }
 

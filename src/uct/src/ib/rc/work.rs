@@ -161,7 +161,11 @@ impl Channel {
             _ => SEGMENT,
         });
         let is_write = matches!(work.action, Action::Write(_));
-        let mut signal = Signal { token: work.token.filter(|_| length == left), ..Signal::PLAIN };
+        let mut signal = Signal {
+            token: work.token.filter(|_| length == left),
+            is_lent: !address.is_null(),
+            ..Signal::PLAIN
+        };
         let mut bytes =
             Sge { addr: address as u64, length: length as u32, lkey: lkey.unwrap_or(0) };
         let mut flags = 0;
