@@ -277,7 +277,7 @@ static void take_link_up(void)
 
 CASE(port_down_fails_its_endpoints, rc)
 {
-    if (!getenv("RUCX_IN_GUEST")) {
+    if (!getenv("TEST_IN_GUEST")) {
         skip("only the guest's link may be taken down");
     }
     open_watched_pair();

@@ -144,6 +144,8 @@ static long work_requests(void)
 CASE(small_message, scripted)
 {
     prepare_stepping();
+    /* A probe every few seconds is no cost of a message, but stepping takes that long. */
+    setenv("UCX_KEEPALIVE_INTERVAL", "inf", 1);
     pair_open(UCP_FEATURE_TAG);
     pair_warm_up();
     for (int round = 0; round < WARM_UP; round++) {

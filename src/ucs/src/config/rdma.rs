@@ -66,7 +66,7 @@ impl Default for RdmaSettings {
             rx_queue_len: 2048,
             tx_queue_len: 256,
             rc_timeout: Some(SECOND),
-            rc_retry_count: 7,
+            rc_retry_count: 6,
             ud_timeout: Duration::from_secs(30),
             managers: vec![Manager::Rdmacm, Manager::Tcp],
             keepalive_interval: Some(KEEPALIVE),
@@ -187,8 +187,8 @@ pub(super) const RC_TIMEOUT: Setting = setting(
 
 pub(super) const RC_RETRY_COUNT: Setting = setting(
     "UCX_RC_RETRY_COUNT",
-    "7",
-    "How often it sends again before the peer is lost.",
+    "6",
+    "How often it sends again before the peer is lost. Soft-RoCE takes 7 for no limit.",
     |s, text| byte(text, 7).map(|count| set(&mut s.rdma.rc_retry_count, count)),
 );
 
