@@ -34,7 +34,7 @@ TREE := $(CORE) $(FILTERS) $(PROGRAMS) $(LINKS) $(DATA)
 
 .DELETE_ON_ERROR:
 .PHONY: all cargo-build install uninstall dist tarball deb check-aarch64 demo headers docs lint test soak test-mpi4py \
-        bench microbench fuzz clean help clients tools cbindgen
+        test-rdma bench microbench fuzz clean help clients tools cbindgen
 
 all: $(TREE:%=build/%) ## Build the libraries, headers and tools into build/
 
@@ -150,6 +150,14 @@ soak: clients all ## Run the long tests
 
 test-mpi4py: clients all ## Run mpi4py's own suite
 	$(PYTEST) -m mpi4py $(PYTEST_ARGS)
+
+# RDMA_PORTS is one port or two that reach each other, such as mlx5_0:1,mlx5_1:1. rdmacm is tested
+# if RDMA_ADDRESSES gives their IPv4 addresses.
+test-rdma: clients all ## Run the RDMA tests and benchmark on a real adapter; needs RDMA_PORTS
+	@test -n "$$RDMA_PORTS" || { echo "name the port, as in: make $@ RDMA_PORTS=mlx5_0:1" >&2; exit 2; }
+	$(TOOLS)/pytest compat-tests/rdma -m "" --rdma-ports "$$RDMA_PORTS" \
+	    --rdma-addresses "$$RDMA_ADDRESSES" $(PYTEST_ARGS)
+	$(TOOLS)/python benches/run.py --rdma "$${RDMA_PORTS%%,*}" $(BENCH_ARGS)
 
 bench: clients all ## Compare with UCX 1.22; options go in BENCH_ARGS
 	$(TOOLS)/python benches/run.py $(BENCH_ARGS)

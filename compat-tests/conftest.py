@@ -18,6 +18,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
         "--valgrind", action="store_true", help="run the C programs on rucx under memcheck"
     )
+    parser.addoption(
+        "--rdma-ports", help="run the RDMA tests on these one or two ports instead of in the guest"
+    )
+    parser.addoption("--rdma-addresses", help="the IPv4 addresses of those ports, for rdmacm")
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -1,15 +1,14 @@
 """The C tests of the UCP interface in ucp/: each case, over each of its links, on each library."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
 
-from harness import STOCK_PREFIX, Process
+from harness import Process
+from harness.cases import build_cases, read_cases
 
 SOURCES = Path(__file__).with_name("ucp")
-SHARED = [SOURCES.parent / "support", SOURCES / "common"]
 MARKS = {
     "rucx_only": pytest.mark.rucx_only("listed in docs/differences.md"),
     "soak": pytest.mark.soak,
@@ -19,8 +18,7 @@ MARKS = {
 def cases() -> Iterator[object]:
     """Reads `CASE(name, label, ...)`. A label is a mark, a link, or `scripted` for a test below."""
     for source in sorted(SOURCES.glob("*.c")):
-        for arguments in re.findall(r"^CASE\(([^)]*)\)", source.read_text(), re.MULTILINE):
-            name, *labels = re.findall(r"\w+", arguments)
+        for name, labels in read_cases(source):
             if "scripted" in labels:
                 continue
             marks = [MARKS[label] for label in labels if label in MARKS]
@@ -31,14 +29,8 @@ def cases() -> Iterator[object]:
 
 @pytest.fixture
 def run_case(compile_c, net):
-    includes = [f"-I{directory}" for directory in SHARED]
-    shared = compile_c.build(
-        *(source for directory in SHARED for source in sorted(directory.glob("*.c"))),
-        flags=[*includes, f"-I{STOCK_PREFIX}/include", "-r", "-nostdlib"],
-    )
-
     def run(library, topic, case, *options, env=None):
-        program = compile_c(SOURCES / f"{topic}.c", shared, flags=[*includes, "-ldl"])
+        program = build_cases(compile_c, SOURCES / f"{topic}.c")
         deadline = int(30 * Process.slowdown)
         if library.valgrind:
             options += ("rounds=3",)

@@ -179,6 +179,19 @@ def _sweep(transport: str, setup: Setup, sizes: set[int]) -> Iterator[Row]:
             yield _sweep_point(transport, setup, kind, size)
 
 
+def rdma_groups(port: str) -> list[list[Row]]:
+    """Against UCX's own verbs transports, through one port. They have no targets."""
+
+    def rows(transport: str) -> Iterator[Row]:
+        setup = Setup(env=(f"UCX_TLS={transport}", f"UCX_NET_DEVICES={port}"), network="host")
+        for kind, case in (("latency", "tag_lat"), ("stream", "tag_bw")):
+            for size in SMALL_AND_LARGE:
+                name = f"{transport} tag {kind} {size_name(size)}"
+                yield _versus(name, Probe(setup, case, size), None)
+
+    return [list(rows(transport)) for transport in ("rc_v", "ud_v")]
+
+
 def groups() -> list[list[Row]]:
     # Protocols tend to switch just past a power of two.
     odd = {0, 3, 101, 777, 3001, 12_345, 50_001, 200_003, 777_777, 3_000_001}

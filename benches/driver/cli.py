@@ -44,6 +44,7 @@ def _parse() -> tuple[argparse.Namespace, list[list[Row]]]:
         nargs=2,
         help="the two CPUs (default: the first two)",
     )
+    add("--rdma", metavar="PORT", help="measure RC and UD on this port instead, such as mlx5_0:1")
     add("--output", type=Path, default=OUTPUT, help="the directory for JSON and plots")
     docs = parser.add_mutually_exclusive_group().add_argument
     docs(
@@ -68,6 +69,8 @@ def _parse() -> tuple[argparse.Namespace, list[list[Row]]]:
         parser.error("--env takes NAME=VALUE")
     if options.record and (options.only or options.rounds or options.env):
         parser.error("--record needs a whole run: no --only, --rounds or --env")
+    if options.rdma and (options.record or options.check):
+        parser.error("no RDMA figures are recorded, so --rdma takes neither --record nor --check")
     allowed = os.sched_getaffinity(0)
     options.cpus = set(options.cpus or sorted(allowed)[:2])
     if len(options.cpus & allowed) != 2:
@@ -75,7 +78,7 @@ def _parse() -> tuple[argparse.Namespace, list[list[Row]]]:
 
     groups = [
         [replace(row, rounds=options.rounds or row.rounds) for row in rows]
-        for group in catalogue.groups()
+        for group in (catalogue.rdma_groups(options.rdma) if options.rdma else catalogue.groups())
         if (rows := [row for row in group if pattern.search(row.name)])
     ]
     if not groups:

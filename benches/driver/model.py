@@ -9,7 +9,8 @@ KIB, MIB = 1 << 10, 1 << 20
 #: The library against itself scores this low, so it counts as meeting a target of 1.0.
 PARITY = 0.97
 
-Network = Literal["loopback", "capped flows", "one link", "two links"]
+#: "host" is no namespace: a RoCE port works only in that of its network interface.
+Network = Literal["loopback", "host", "capped flows", "one link", "two links"]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,9 @@ _FLOW_CLASSES = 1024
 
 
 def build(network: Network, stack: ExitStack, directory: Path) -> list[Namespace]:
-    """One namespace, or two that are joined. `stack` closes them."""
+    """No namespace, one, or two that are joined. `stack` closes them."""
+    if network == "host":
+        return []
     first = stack.enter_context(Namespace(directory))
     if network == "loopback":
         return [first]

@@ -74,10 +74,11 @@ class Runner(ExitStack):
     def _start(self, setup: Setup) -> Team:
         if setup.network not in self._networks:
             self._networks[setup.network] = network.build(setup.network, self, self._directory)
-        home, *away = self._networks[setup.network]
+        hosts = self._networks[setup.network]
+        enter = hosts[0].enter if hosts else lambda command: command
         path, library = program(setup.program), self._libraries[setup.library]
         if setup.program == "floor":
-            return Team(home.enter([path]), None)
+            return Team(enter([path]), None)
 
         command: Command
         if setup.program == "mpi_bench":
@@ -85,8 +86,8 @@ class Runner(ExitStack):
             if not library.is_rucx:
                 library = Library("ucx", OPEN_MPI)
         else:
-            elsewhere = [f"--netns=/proc/{host.pid}/ns/net" for host in away]
+            elsewhere = [f"--netns=/proc/{host.pid}/ns/net" for host in hosts[1:]]
             command = library.command(path, *setup.options, *elsewhere)
         settings = [*(self._settings if setup.library == "rucx" else []), *setup.env]
         confine = _CONFINE if setup.confined else []
-        return Team(home.enter([*confine, "env", *settings, *command]), library)
+        return Team(enter([*confine, "env", *settings, *command]), library)

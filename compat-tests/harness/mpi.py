@@ -83,6 +83,23 @@ class Launcher:
         check: bool = True,
     ) -> Result:
         """Runs a job, with `env` set for the launcher and for ranks on every host."""
+        job, settings = self.job(
+            ranks, command, env=env, options=options, launcher=launcher, threads=threads
+        )
+        # Open MPI keeps its session files there, and names them by host and process id alone.
+        return net.run(job, env={**settings, "TMPDIR": net.cwd}, timeout=timeout, check=check)
+
+    def job(
+        self,
+        ranks: int,
+        command: Command,
+        *,
+        env: Env | None = None,
+        options: Sequence[str | Path] = (),
+        launcher: str = "mpirun",
+        threads: int = 1,
+    ) -> tuple[Command, Env]:
+        """The command line of a job, and its environment."""
         settings = {**(env or {})}
         if preloads := self._preloads(ranks * threads):
             settings["LD_PRELOAD"] = ":".join(map(str, preloads))
@@ -91,12 +108,10 @@ class Launcher:
             argv += ["--oversubscribe", "--bind-to", "none"]
             for name in ["EXPECTED_LIBRARY", *settings]:
                 argv += ["-x", name]
-            # Open MPI keeps its session files there, and names them by host and process id alone.
-            settings |= _OPEN_MPI | {"TMPDIR": net.cwd}
+            settings |= _OPEN_MPI
         if not self.library.is_rucx:
             settings = {**_THROUGH_STOCK_UCX, **settings}
-        job = self.library.client_command(*argv, *command)
-        return net.run(job, env=settings, timeout=timeout, check=check)
+        return self.library.client_command(*argv, *command), settings
 
     def _preloads(self, threads: int) -> list[Path]:
         preloads = []

@@ -34,6 +34,9 @@ struct peer peer_fork(void)
         close(children[--child_count].socket);
     }
     progress_forget_all();
+    if (option("peer_devices", NULL)) {
+        setenv("UCX_NET_DEVICES", option("peer_devices", NULL), 1);
+    }
     return (struct peer){.pid = parent, .socket = sockets[1], .is_parent = true};
 }
 

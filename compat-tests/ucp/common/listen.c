@@ -1,8 +1,10 @@
 #include "listen.h"
 
+#include <arpa/inet.h>
+
 struct sockaddr_storage loopback(int family, uint16_t port)
 {
-    struct sockaddr_in v4 = {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}};
+    struct sockaddr_in v4 = {AF_INET, htons(port), {inet_addr(option("host", "127.0.0.1"))}};
     struct sockaddr_in6 v6 = {AF_INET6, htons(port), .sin6_addr = IN6ADDR_LOOPBACK_INIT};
     struct sockaddr_storage address = {0};
     if (family == AF_INET) {

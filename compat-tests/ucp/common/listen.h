@@ -1,4 +1,4 @@
-/* Listeners and their clients, on the loopback interface. */
+/* Listeners and their clients, on the loopback interface or at the option host=IPV4. */
 #pragma once
 
 #include "support.h"

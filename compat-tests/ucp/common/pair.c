@@ -15,7 +15,7 @@ bool link_is(const char *name)
 void link_apply(void)
 {
     if (link_is("tcp") || link_is("client_tcp")) {
-        setenv("UCX_TLS", "tcp", 1);
+        setenv("UCX_TLS", option("network", "tcp"), 1);
     } else if (link_is("ring")) {
         setenv("UCX_TLS", "posix,self", 1);
     }

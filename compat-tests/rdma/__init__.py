@@ -1,0 +1,1 @@
+"""The RDMA tests, and the emulated machine in which they run."""

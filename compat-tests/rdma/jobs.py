@@ -1,0 +1,92 @@
+"""Builds the programs of the RDMA tests, and turns them into jobs."""
+
+import json
+import os
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import pytest
+
+from harness import REPO, Compiler, Library, run
+from harness.cases import build_cases
+from harness.mpi import Launcher, Mpi
+from rdma.batch import Fabric, Job
+
+#: Emulation is some twenty times slower, and the machine may be busy too.
+_DEADLINE = 120
+#: Pinning the usual number of buffers would take the guest longer than most tests do.
+_SMALL_QUEUES = {"UCX_IB_RX_QUEUE_LEN": 256}
+
+
+@dataclass(frozen=True)
+class Link:
+    #: For UCX_TLS.
+    transport: str
+    lossy: bool = False
+
+    def __str__(self) -> str:
+        return f"lossy_{self.transport}" if self.lossy else self.transport
+
+
+RC, UD, LOSSY_UD = Link("rc"), Link("ud"), Link("ud", lossy=True)
+LINKS = {str(link): link for link in (RC, UD, LOSSY_UD)}
+
+
+@dataclass
+class Jobs:
+    """Every job puts its first process on the fabric's first port, and the others on the second."""
+
+    fabric: Fabric
+    library: Library
+    compiler: Compiler
+
+    def _on(self, link: Link, job: Job) -> Job:
+        if link.lossy and not self.fabric.is_guest:
+            pytest.skip("only the guest's link can be made lossy")
+        settings = {"UCX_TLS": link.transport, **(_SMALL_QUEUES if self.fabric.is_guest else {})}
+        return replace(job, env={**settings, **job.env}, lossy=link.lossy)
+
+    @cached_property
+    def _rust_tests(self) -> Path:
+        build = [os.environ.get("CARGO", "cargo"), "test", "--locked", "-p", "rucx-uct", "--lib"]
+        lines = run([*build, "--no-run", "--message-format=json"], cwd=REPO, timeout=1200).stdout
+        (path,) = filter(None, (json.loads(line).get("executable") for line in lines.splitlines()))
+        return Path(path)
+
+    def rust(self, link: Link, *arguments: str) -> Job:
+        """The tests of the transports' crate."""
+        env = {"TEST_RDMA_PORTS": ",".join(self.fabric.ports)}
+        return self._on(link, Job([self._rust_tests, *arguments], env))
+
+    def case(self, link: Link, source: Path, name: str, *options: str) -> Job:
+        """A C case, which takes `link` for what it calls tcp."""
+        first, second = self.fabric.ports
+        job = self._case(link, source, name, f"peer_devices={second}", *options)
+        return replace(job, env={**job.env, "UCX_NET_DEVICES": first})
+
+    def rdmacm_case(self, link: Link, source: Path, name: str, *options: str) -> Job:
+        """A C case whose listeners are at the second port's address. All may use both ports."""
+        if not self.fabric.addresses:
+            pytest.skip("rdmacm needs --rdma-addresses")
+        client, server = self.fabric.addresses
+        job = self._case(link, source, name, f"host={server}", f"client_host={client}", *options)
+        devices = ",".join(self.fabric.ports)
+        settings = {"UCX_SOCKADDR_TLS_PRIORITY": "rdmacm", "UCX_NET_DEVICES": devices}
+        return replace(job, env={**job.env, **settings})
+
+    def _case(self, link: Link, source: Path, name: str, *options: str) -> Job:
+        usual = ["link=tcp", f"network={link.transport}", "library=rucx", f"deadline={_DEADLINE}"]
+        # Of two options with one name, the first counts.
+        command = self.library.command(build_cases(self.compiler, source), name, *options, *usual)
+        return self._on(link, Job(command))
+
+    def mpi(self, link: Link, mpi: Mpi, source: Path, *arguments: str) -> Job:
+        """Two ranks."""
+        launcher = Launcher(mpi, self.library, self.compiler)
+        program = str(launcher.build(source))
+        first, second = (
+            ["env", f"UCX_NET_DEVICES={port}", program, *arguments] for port in self.fabric.ports
+        )
+        command, env = launcher.job(1, [*first, ":", "-n", 1, *second])
+        return self._on(link, Job(command, env, timeout=900))

@@ -1,0 +1,185 @@
+"""The verbs transports and rdmacm, on Soft-RoCE in the guest or on a real adapter.
+
+To add a test, give `check` a function that makes its job. A C case in this directory needs only its
+links as labels: `CASE(name, rc, ud, lossy_ud)`.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from harness import REPO, Library
+from harness.cases import read_cases
+from harness.mpi import MPICH5, OPENMPI5
+from rdma.batch import SOFT_ROCE, Fabric, Job, run_jobs
+from rdma.jobs import LINKS, LOSSY_UD, RC, UD, Jobs
+
+HERE = Path(__file__).parent
+UCP = HERE.parent / "ucp"
+MPI = HERE.parent / "mpi/programs"
+CONFORMANCE = REPO / "src/uct/src/conformance"
+SOAK = [pytest.mark.soak]
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    make: Callable[[Jobs], Job]
+    #: Must be in the output.
+    pattern: str
+    #: What each of two different ports must have sent, at the least.
+    packets: int
+
+
+def check(name, make, *, pattern="", packets=0, marks=()):
+    return pytest.param(Check(make, pattern, packets), id=name, marks=marks)
+
+
+def rust_tests(transport: str) -> Iterator[str]:
+    """Read from the source, so that collecting builds nothing."""
+    source = CONFORMANCE.with_suffix(".rs").read_text()
+    if own := re.search(rf"^suite!\({transport}, \w+,([\w\s]*)\)", source, re.MULTILINE):
+        common = re.findall(r"suite!\(@tests \$transport,([\w\s]*)", source)[0]
+        yield from (f"conformance::{transport}::{name}" for name in f"{common} {own[1]}".split())
+    for module in sorted(CONFORMANCE.glob(f"{transport}_*.rs")):
+        for name in re.findall(r"^#\[test\]\nfn (\w+)", module.read_text(), re.MULTILINE):
+            yield f"conformance::{module.stem}::{name}"
+
+
+def conformance():
+    for link in LINKS.values():
+        names = list(rust_tests(link.transport))
+        for name in names:
+            yield check(
+                f"{link}-{name.rpartition('::')[2]}",
+                lambda jobs, link=link, name=name: jobs.rust(link, "--exact", name),
+                pattern=r"\A(?!.*skipped).*ok\. 1 passed",
+                packets=int(f"::{link.transport}::" in name),
+            )
+        if not link.lossy:
+            prefix = f"conformance::{link.transport}"
+            yield check(
+                f"{link}-all_tests_are_listed",
+                lambda jobs, link=link, prefix=prefix: jobs.rust(link, "--list", prefix),
+                pattern=rf"\b{len(names)} tests",
+            )
+
+
+def c_case(link, source, name, *options, suffix="", how=Jobs.case, **rest):
+    return check(
+        f"{link}-{source.stem}-{name}{suffix}",
+        lambda jobs: how(jobs, link, source, name, *options),
+        **rest,
+    )
+
+
+def random_traffic():
+    source = UCP / "tag_random.c"
+    for link in LINKS.values():
+        yield c_case(link, source, "both_directions", "rounds=3", packets=1000)
+        for name in ("both_directions", "any_source"):
+            yield c_case(link, source, name, "seed=2", suffix="-long", packets=1000, marks=SOAK)
+
+
+def own_cases():
+    for source in sorted(HERE.glob("*.c")):
+        how = Jobs.rdmacm_case if source.stem == "rdmacm" else Jobs.case
+        for name, labels in read_cases(source):
+            marks = SOAK if "soak" in labels else []
+            for link in (LINKS[label] for label in labels if label in LINKS):
+                yield c_case(link, source, name, how=how, marks=marks)
+
+
+def listeners():
+    """Those of TCP, with rdmacm in its place."""
+    source = UCP / "listener.c"
+    for name, labels in read_cases(source):
+        if "client" not in labels and name != "addresses_ipv6":
+            yield c_case(UD, source, name, suffix="-rdmacm", how=Jobs.rdmacm_case)
+    options = ["link=client_tcp", "rounds=1"]
+    source = UCP / "tag_random.c"
+    yield c_case(RC, source, "both_directions", *options, suffix="-rdmacm", how=Jobs.rdmacm_case)
+
+
+#: These count on TCP itself, or are too long for an emulated machine.
+NOT_ON_RDMA = {"over_4_gib", "hundred_thousand_round_trips", "endpoint_transports"}
+
+
+def ucp_cases():
+    """Every case that runs over TCP."""
+    for source in sorted(UCP.glob("*.c")):
+        for name, labels in read_cases(source):
+            if "tcp" in labels and name not in NOT_ON_RDMA and source.stem != "tag_random":
+                yield from (c_case(link, source, name, marks=SOAK) for link in (RC, UD))
+
+
+#: To the library these are standard sends again, so only the long tests have them.
+SEND_MODES = ["ready_sends", "buffered_sends", "persistent_requests", "freed_send_requests"]
+
+
+def mpi_jobs():
+    for mpi in (OPENMPI5, MPICH5):
+        for link, program, marks in (
+            (RC, "point_to_point", []),
+            (RC, "one_sided", []),
+            (UD, "point_to_point", []),
+            (RC, "collectives", SOAK),
+            (UD, "one_sided", SOAK),
+            (LOSSY_UD, "point_to_point", SOAK),
+        ):
+            skipped = [] if marks else SEND_MODES
+            yield check(
+                f"{link}-{mpi}-{program}",
+                lambda jobs, a=(link, mpi, MPI / f"{program}.c", *skipped): jobs.mpi(*a),
+                pattern="passed on 2 ranks",
+                packets=500,
+                marks=[*marks, pytest.mark.client],
+            )
+
+
+CHECKS = [*conformance(), *random_traffic(), *own_cases(), *listeners(), *ucp_cases(), *mpi_jobs()]
+
+
+@pytest.fixture(scope="module")
+def fabric(pytestconfig):
+    def pair(option):
+        words = (pytestconfig.getoption(option) or "").split(",")
+        return (words[0], words[-1]) if words[0] else None
+
+    ports = pair("rdma_ports")
+    return Fabric(ports, pair("rdma_addresses")) if ports else SOFT_ROCE
+
+
+@pytest.fixture(scope="module")
+def results(request, fabric, compile_c, tmp_path_factory):
+    """Runs the selected checks. Gives each one's job and outcome, or why it has none."""
+    selected = [item for item in request.session.items if item.module is request.module]
+    maker, jobs, found = Jobs(fabric, Library.find("rucx"), compile_c), {}, {}
+    for check in (item.callspec.params["check"] for item in selected):
+        try:
+            jobs[check] = check.make(maker)
+        except (pytest.skip.Exception, pytest.fail.Exception) as reason:
+            found[check] = reason
+    directory, shared = tmp_path_factory.mktemp("rdma"), tmp_path_factory.getbasetemp()
+    outcomes = run_jobs(list(jobs.values()), fabric, directory, shared)
+    return found | dict(zip(jobs, zip(jobs.values(), outcomes, strict=True), strict=True))
+
+
+@pytest.mark.usefixtures("rucx")
+@pytest.mark.parametrize("check", CHECKS)
+def test_rdma(check, results, fabric):
+    if isinstance(results[check], BaseException):
+        raise results[check]
+    job, outcome = results[check]
+    print(outcome.report)
+    if outcome.status == 77:
+        pytest.skip(outcome.output.strip())
+    outcome.assert_passed()
+    assert re.search(check.pattern, outcome.output, re.DOTALL)
+    # What a port sends to itself may pass no counter.
+    if len(set(fabric.ports)) == 2:
+        assert min(outcome.packets) >= check.packets
+    if job.lossy and check.packets >= 500:
+        assert outcome.dropped > 0
