@@ -1,4 +1,4 @@
-//! Keeps `fork` from copying a half-edited table or half-patched code.
+//! Keeps `fork` from copying a half-edited table or half-installed hooks.
 
 use std::sync::Once;
 

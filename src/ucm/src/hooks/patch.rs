@@ -4,33 +4,31 @@
 //! instruction, no thread can be stopped in the middle of it. The jump leads to a stub that does
 //! what the instruction did and goes on to [`entry`], using only `rcx` and `r11`, which a system
 //! call destroys anyway.
+//!
+//! Stores into running code are not atomic across a cache line, where RHEL 9's `mmap` needs one.
+//! So the jump goes into a copy of the page, which `mremap` then puts in its place. A thread that
+//! arrives meanwhile waits in a page fault.
 
 use std::{
     arch::{asm, naked_asm},
-    io, mem, ptr,
+    mem, slice,
 };
 
-use rustix::{
-    mm::{self, MapFlags, MprotectFlags, ProtFlags},
-    thread::{MembarrierCommand, membarrier},
+use rustix::mm::{self, MprotectFlags, MremapFlags};
+use ucs::{
+    Error, Result, Status,
+    os::{Mapping, Placement, page_size},
 };
-use ucs::{Error, Result, Status, os::page_size};
 
 pub type Instruction = [u8; 5];
 
 pub const JUMP: u8 = 0xe9;
-const JUMP_TO_ITSELF: [u8; 2] = [0xeb, 0xfe];
-const CACHE_LINE: usize = 64;
-const CODE: MprotectFlags = MprotectFlags::READ.union(MprotectFlags::EXEC);
 
 /// # Safety
 /// `site` holds `instruction`, which does not depend on its address, and then a `syscall`.
 pub unsafe fn divert(site: usize, instruction: Instruction) -> Result<()> {
-    if site % CACHE_LINE == CACHE_LINE - 1 {
-        return Err(Status::UNSUPPORTED.because("an instruction cannot be replaced atomically"));
-    }
     let next = site + instruction.len();
-    let code = [
+    let stub = [
         &instruction[..],
         &[0x48, 0xb9], // movabs rcx, next
         &next.to_le_bytes(),
@@ -38,38 +36,32 @@ pub unsafe fn divert(site: usize, instruction: Instruction) -> Result<()> {
         &(entry as *const () as usize).to_le_bytes(),
         &[0x41, 0xff, 0xe3], // jmp r11
     ];
-    let [a, b, c, d] = place_stub(&code.concat(), next)?.to_le_bytes();
+    let [a, b, c, d] = place_stub(&stub.concat(), next)?.to_le_bytes();
 
-    let first_page = site & !(page_size() - 1);
-    let (pages, length) = (first_page as *mut _, next - first_page);
-    // SAFETY: the pages stay executable throughout. A thread that arrives while the jump is
-    // incomplete spins on its first two bytes, which change in one store; with its signals
-    // blocked, that is never this thread.
+    let start = site & !(page_size() - 1);
+    let length = next.next_multiple_of(page_size()) - start;
+    // SAFETY: these pages hold the site.
+    let mut code = unsafe { slice::from_raw_parts(start as *const u8, length) }.to_vec();
+    code[site - start..next - start].copy_from_slice(&[JUMP, a, b, c, d]);
+    let copy = executable(&code, Placement::ANYWHERE)?;
+    let (from, to) = (copy.base().as_ptr().cast(), start as *mut _);
+    // SAFETY: the copy does all that the original does.
+    unsafe { mm::mremap_fixed(from, length, length, MremapFlags::MAYMOVE, to) }
+        .map_err(|error| Error::os("mremap", error))?;
+    mem::forget(copy);
+    Ok(())
+}
+
+fn executable(code: &[u8], placement: Placement) -> Result<Mapping> {
+    let mapping = Mapping::private(code.len(), placement)?;
+    let base = mapping.base().as_ptr();
+    // SAFETY: the mapping is new, and as long as `code`.
     unsafe {
-        mm::mprotect(pages, length, CODE | MprotectFlags::WRITE).map_err(refused)?;
-        let (mut all, mut before) = (mem::zeroed(), mem::zeroed());
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_BLOCK, &all, &mut before);
-        store(site, JUMP_TO_ITSELF);
-        store(site + 2, [b, c]);
-        store(site + 3, [c, d]);
-        store(site, [JUMP, a]);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
-        mm::mprotect(pages, length, CODE).map_err(refused)
+        base.copy_from(code.as_ptr(), code.len());
+        mm::mprotect(base.cast(), code.len(), MprotectFlags::READ | MprotectFlags::EXEC)
     }
-}
-
-fn refused(error: rustix::io::Errno) -> Error {
-    Status::UNSUPPORTED.because(format_args!("mprotect: {}", io::Error::from(error)))
-}
-
-/// Writes two bytes of code at once, and has every processor drop what it has decoded.
-unsafe fn store(address: usize, bytes: [u8; 2]) {
-    // SAFETY: the caller has made the address writable.
-    unsafe { asm!("mov [{}], {:x}", "mfence", in(reg) address, in(reg) u16::from_le_bytes(bytes)) };
-    // Linux before 4.16 refuses, which leaves it to the processors' own snooping.
-    _ = membarrier(MembarrierCommand::RegisterPrivateExpeditedSyncCore)
-        .and_then(|()| membarrier(MembarrierCommand::PrivateExpeditedSyncCore));
+    .map_err(|error| Error::os("mprotect", error))?;
+    Ok(mapping)
 }
 
 /// Maps `code` for ever within a jump's reach of `origin`, and returns the distance.
@@ -77,16 +69,10 @@ fn place_stub(code: &[u8], origin: usize) -> Result<i32> {
     const STEP: isize = 8 << 20;
     let hints = (1..i32::MAX as isize / STEP).flat_map(|steps| [-steps * STEP, steps * STEP]);
     for hint in hints.filter_map(|distance| origin.checked_add_signed(distance)) {
-        let writable = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: without MAP_FIXED the page is a new one.
-        unsafe {
-            let page = mm::mmap_anonymous(hint as *mut _, code.len(), writable, MapFlags::PRIVATE);
-            let Ok(page) = page else { continue };
-            if let Ok(distance) = i32::try_from(page as isize - origin as isize) {
-                page.cast::<u8>().copy_from(code.as_ptr(), code.len());
-                return mm::mprotect(page, code.len(), CODE).map(|()| distance).map_err(refused);
-            }
-            _ = mm::munmap(page, code.len());
+        let stub = executable(code, Placement::near(hint))?;
+        if let Ok(distance) = i32::try_from(stub.base().as_ptr() as isize - origin as isize) {
+            mem::forget(stub);
+            return Ok(distance);
         }
     }
     Err(Status::NO_MEMORY.because("no page near libc is free"))
