@@ -12,7 +12,9 @@ ALONE = Setup(options=("--ranks=1",))
 FLOOR = Setup("floor")
 
 UCX, OWN_SHM, FLOOR_RING, FLOOR_CMA = "UCX", "Open MPI shm", "floor ring", "floor cma"
-SMALL_AND_LARGE = (8, 4 * KIB, MIB)
+#: Just past the size from which local messages are announced, where a cliff would show.
+SWITCH = 32 * KIB + 1
+SMALL_AND_LARGE = (8, 4 * KIB, SWITCH, MIB)
 
 
 def _mca(**settings: object) -> tuple[str, ...]:
@@ -23,6 +25,7 @@ _THROUGH_UCX = _mca(pml="ucx", opal_common_ucx_tls="any", opal_common_ucx_device
 MPI = Setup("mpi_bench", options=("-n", "2", *_THROUGH_UCX))
 MPI_OWN_SHM = Setup("mpi_bench", "ucx", ("-n", "2", *_mca(pml="ob1", btl="self,sm")))
 MPI_CROWDED = Setup("mpi_bench", options=("-n", "8", *_THROUGH_UCX, *_mca(mpi_yield_when_idle=1)))
+MPI_SPINNING = Setup("mpi_bench", options=("-n", "8", *_THROUGH_UCX, *_mca(mpi_yield_when_idle=0)))
 
 
 def _versus(name: str, probe: Probe, target: float | None) -> Row:
@@ -59,11 +62,11 @@ def _shared_memory() -> Iterator[Row]:
     yield from _sized("shm tag latency", SHM, "tag_lat", latency)
     yield from _sized("shm tag touched latency", SHM, "tag_touch", _par(64 * KIB, MIB))
     yield from _sized("shm tag stream", SHM, "tag_bw", stream)
-    yield from _sized("shm am latency", SHM, "am_lat", _par(*SMALL_AND_LARGE) | {8: 1.2})
+    yield from _sized("shm am latency", SHM, "am_lat", latency)
     yield from _sized("shm am stream", SHM, "am_bw", _par(*SMALL_AND_LARGE))
     yield from _both("shm ucp_stream", SHM, "stream", *SMALL_AND_LARGE)
-    yield from _both("shm iov", SHM, "iov", 256, MIB)
-    yield from _both("shm generic", SHM, "generic", 256, MIB)
+    yield from _both("shm iov", SHM, "iov", 256, SWITCH, MIB)
+    yield from _both("shm generic", SHM, "generic", 256, SWITCH, MIB)
 
 
 def _remote_memory() -> Iterator[Row]:
@@ -71,7 +74,7 @@ def _remote_memory() -> Iterator[Row]:
         for verb in ("put", "get"):
             name = f"shm {verb} {memory}"
             yield from _sized(f"{name} latency", SHM, f"{verb}_lat_{memory}", _par(8))
-            yield from _sized(f"{name} stream", SHM, f"{verb}_bw_{memory}", _par(8, MIB))
+            yield from _sized(f"{name} stream", SHM, f"{verb}_bw_{memory}", _par(8, SWITCH, MIB))
         yield _versus(
             f"shm fetch-and-add {memory}",
             Probe(SHM, f"fadd_{memory}", 8),
@@ -80,8 +83,8 @@ def _remote_memory() -> Iterator[Row]:
 
 
 def _modes() -> Iterator[Row]:
-    yield from _both("shm multi", Setup(options=("--multi",)), "tag", 8)
-    yield from _both("shm sleeping", Setup(options=("--sleep",)), "tag", 8, MIB)
+    yield from _both("shm multi", Setup(options=("--multi",)), "tag", 8, SWITCH)
+    yield from _both("shm sleeping", Setup(options=("--sleep",)), "tag", 8, SWITCH, MIB)
     yield from _sized("shm no-cma stream", Setup(options=("--deny-cma",)), "tag_bw", _par(MIB))
     normal = Probe(SHM, "tag_lat", 8)
     watched = replace(normal, setup=Setup(options=("--peer-errors",)))
@@ -124,6 +127,8 @@ def _open_mpi() -> Iterator[Row]:
         yield replace(row, baselines=row.baselines | {OWN_SHM: own})
     yield from _sized("mpi 8 ranks allreduce", MPI_CROWDED, "allreduce", _par(8))
     yield from _sized("mpi 8 ranks alltoall", MPI_CROWDED, "alltoall", _par(KIB, 256 * KIB))
+    spinning = Probe(MPI_SPINNING, "allreduce", 8)
+    yield replace(_versus("mpi 8 spinning ranks allreduce 8 B", spinning, 1), rounds=5)
 
 
 def _matching() -> Iterator[Row]:

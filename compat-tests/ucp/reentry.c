@@ -179,3 +179,47 @@ CASE(handler_sends_a_burst, shm, tcp, self)
     free(data);
     pair_close();
 }
+
+enum { NESTED = 60, NESTED_LENGTH = 40, NESTED_ID = 9 };
+static unsigned nested_seen;
+
+static ucs_status_t wait_in_handler(void *unused, const void *header, size_t header_length,
+                                    void *data, size_t length, const ucp_am_recv_param_t *param)
+{
+    unsigned number = nested_seen++;
+    if (number == 0) {
+        WAIT_UNTIL(nested_seen == NESTED);
+    }
+    CHECK_EQ(length, NESTED_LENGTH);
+    CHECK_PATTERN(data, length, number);
+    return UCS_OK;
+}
+
+/* The first message's bytes must outlast the progress calls that deliver all the others. */
+CASE(handler_calls_progress, shm, tcp, self, rucx_only)
+{
+    pair_open(UCP_FEATURE_AM);
+    ucp_am_handler_param_t handler = {.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID |
+                                                    UCP_AM_HANDLER_PARAM_FIELD_CB,
+                                      .id = NESTED_ID,
+                                      .cb = wait_in_handler};
+    if (target) {
+        CHECK_OK(ucp_worker_set_am_recv_handler(target->worker, &handler));
+    }
+    meet_idle();
+    struct op sends[NESTED];
+    void *data[NESTED];
+    for (int i = 0; origin && i < NESTED; i++) {
+        data[i] = pattern_new(NESTED_LENGTH, i);
+        op_start(&sends[i], ucp_am_send_nbx(origin->ep, NESTED_ID, NULL, 0, data[i], NESTED_LENGTH,
+                                            op_send(&sends[i])));
+    }
+    for (int i = 0; origin && i < NESTED; i++) {
+        CHECK_OK(OP_WAIT(&sends[i]));
+        free(data[i]);
+    }
+    if (target) {
+        WAIT_UNTIL(nested_seen == NESTED);
+    }
+    pair_close();
+}

@@ -98,7 +98,7 @@ impl Core {
         let (op, Op { kind: OpKind::Atomic(result), request, .. }) = self.op_named(key, op)? else {
             return None;
         };
-        let request = request.take_if(|request| request.is_last_share())?;
+        let request = request.take()?;
         result.store(value);
         self.ops.remove(op);
         self.count_out(key, true);

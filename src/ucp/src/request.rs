@@ -275,11 +275,6 @@ impl Request {
         self.0.show(Status::OK, info)
     }
 
-    #[inline(always)]
-    pub fn is_last_share(&self) -> bool {
-        self.0.header().parts.get() == 1
-    }
-
     /// Whether the user has let go, and so will not see how it ends.
     pub fn is_released(&self) -> bool {
         self.0.has(RELEASED)

@@ -46,7 +46,7 @@ impl Core {
         if link
             .rma
             .being_read
-            .take_if(|range| start < range.end && range.start < start.saturating_add(length))
+            .take_if(|range| start < range.end && range.start < start + length)
             .is_some()
         {
             link.bulk.iter_mut().rev().try_for_each(Bulk::copy_out);
@@ -129,12 +129,12 @@ impl Core {
         op: u64,
     ) {
         let rights = Rights { read: op != NONE, write: true };
-        self.keep_answers_from(link, address, atomic.width());
-        let result =
-            self.admit(key, address, atomic.width(), rights).and_then(|(region, offset)| {
-                let pin = Pin::new(&**region).ok_or(Status::INVALID_ADDR)?;
-                pin.apply(offset, &atomic).ok_or(Status::INVALID_PARAM)
-            });
+        let offset = self.admit(key, address, atomic.width(), rights).map(|(_, offset)| offset);
+        let result = offset.and_then(|offset| {
+            self.keep_answers_from(link, address, atomic.width());
+            let pin = self.last_region.as_deref().and_then(Pin::new).ok_or(Status::INVALID_ADDR)?;
+            pin.apply(offset, &atomic).ok_or(Status::INVALID_PARAM)
+        });
         match (result, op) {
             (Ok(_), NONE) => {}
             (Err(status), NONE) => self.refuse_write(link, status),

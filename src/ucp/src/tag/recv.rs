@@ -113,7 +113,8 @@ impl Worker {
     /// Posts a receive in the fewest steps, if no message is waiting and nothing has to grow.
     ///
     /// # Safety
-    /// As for [`Buffer::contiguous`]. The call does not require immediate completion.
+    /// As for [`Buffer::contiguous`]. `call` only decodes parameters, which do not require
+    /// immediate completion.
     #[inline(always)]
     pub unsafe fn try_tag_recv(
         &self,

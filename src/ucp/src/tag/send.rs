@@ -67,14 +67,13 @@ impl Endpoint {
         call: &Call,
     ) -> Outcome {
         let length = buffer.length();
-        let is_packable = buffer.address().is_none() && length <= Buffer::SMALL;
         // Room is found first, since a generic datatype may not expect to pack twice.
         let send_packed = |link: &mut Link| {
             link.takes_eagerly(length)
                 && link.has_room(8 + length)
                 && buffer.packed(|bytes| link.send_tag(tag, bytes)) == Some(true)
         };
-        if !synchronous && is_packable && self.at_once(call, send_packed) {
+        if !synchronous && length <= Buffer::SMALL && self.at_once(call, send_packed) {
             return Outcome::OK;
         }
         self.operate(

@@ -102,3 +102,24 @@ unsafe impl Cells for RingMemory {
         self.cell(cell).wrapping_add(8)
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_ring_prefers_the_node_of_its_consumer() {
+        // No machine has the second node, so only the ring towards the acceptor gets a policy.
+        let node = ucs::os::host::numa_node();
+        let (segment, _file) = Segment::create(1023, node).unwrap();
+        let Ok(maps) = std::fs::read_to_string("/proc/self/numa_maps") else {
+            return println!("skipped: the kernel has no NUMA support");
+        };
+        let policy = |offset| {
+            let start = format!("{:x} ", segment.0.base().as_ptr().addr() + offset);
+            maps.lines().find_map(|line| line.strip_prefix(&start)?.split(' ').next())
+        };
+        assert_eq!(policy(0), Some(&*format!("prefer:{node}")));
+        assert_eq!(policy(RING_BYTES), Some("default"));
+    }
+}
