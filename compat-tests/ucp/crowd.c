@@ -14,9 +14,12 @@ int sched_yield(void)
 }
 
 /* The yields of a worker that is idle after each of `count` others has sent it a message. */
-static unsigned long yields_with_peers(long count)
+static unsigned long yields_with_peers(long count, ucs_thread_mode_t mode)
 {
-    struct node hub = node_open(UCP_FEATURE_TAG);
+    struct node hub = node_open_with(
+        &(ucp_params_t){.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG},
+        &(ucp_worker_params_t){.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+                               .thread_mode = mode});
     void *address = worker_address(hub.worker, NULL);
     ucp_worker_h workers[count];
     ucp_ep_h eps[count];
@@ -50,8 +53,9 @@ static unsigned long yields_with_peers(long count)
 CASE(idle_progress_yields_only_in_a_crowd, rucx_only)
 {
     long processors = sysconf(_SC_NPROCESSORS_ONLN);
-    CHECK_EQ(yields_with_peers(processors), 0);
-    CHECK(yields_with_peers(processors + 1) > 0);
+    CHECK_EQ(yields_with_peers(processors, UCS_THREAD_MODE_SINGLE), 0);
+    CHECK(yields_with_peers(processors + 1, UCS_THREAD_MODE_SINGLE) > 0);
+    CHECK(yields_with_peers(processors + 1, UCS_THREAD_MODE_MULTI) > 0);
     setenv("RUCX_YIELD", "n", 1);
-    CHECK_EQ(yields_with_peers(processors + 1), 0);
+    CHECK_EQ(yields_with_peers(processors + 1, UCS_THREAD_MODE_SINGLE), 0);
 }

@@ -36,23 +36,22 @@ impl Worker {
             return self.progress_rings();
         };
         let calls = self.idle_calls.get();
-        if calls >= PATIENCE && rings > self.crowd {
-            return self.give_way();
-        }
-        self.idle_calls.set(calls.saturating_add(1));
-        // A caller that spins on one cell leaves the cell's writer time to finish.
-        if calls > 0 && rings == 1 {
+        if self.count_idle_call(calls, rings) {
+            std::thread::yield_now();
+        } else if calls > 0 && rings == 1 {
+            // A caller that spins on one cell leaves the cell's writer time to finish.
             std::hint::spin_loop();
         }
         0
     }
 
-    /// The peer that this caller spins for may be waiting for its processor.
-    #[cold]
-    fn give_way(&self) -> u32 {
-        self.idle_calls.set(1);
-        std::thread::yield_now();
-        0
+    /// Adds one to the idle `calls` before it. True if the caller should yield, because the peer
+    /// that it spins for may be waiting for its processor.
+    #[inline(always)]
+    fn count_idle_call(&self, calls: u8, busy_rings: usize) -> bool {
+        let yields = busy_rings > self.crowd && calls >= PATIENCE;
+        self.idle_calls.set(if yields { 1 } else { calls.saturating_add(1) });
+        yields
     }
 
     #[inline(always)]
@@ -67,10 +66,11 @@ impl Worker {
 
     #[inline(never)]
     fn progress_rings(&self) -> u32 {
-        let _guard = self.lock.as_ref().map_or(Guard::NONE, WorkerLock::lock_last);
+        let guard = self.lock.as_ref().map_or(Guard::NONE, WorkerLock::lock_last);
+        let calls = self.idle_calls.take();
         // A caller that was waiting gets its message without a look at the next cell, which the
         // sender's prefetcher has often taken away.
-        let got_awaited = self.idle_calls.take() > 0 && self.take_awaited_message();
+        let got_awaited = calls > 0 && self.take_awaited_message();
         let mut count = if got_awaited { 1 } else { self.take_all_messages() };
         let state = self.state();
         if state.ifaces.ib.active {
@@ -79,8 +79,13 @@ impl Worker {
         } else if self.has_work_besides_adapters(&state) {
             drop(state);
             count += self.progress_the_rest(0);
+        } else {
+            drop(state);
         }
-        self.idle_calls.set((count == 0).into());
+        if count == 0 && self.count_idle_call(calls, self.state().ifaces.sm.busy_rings()) {
+            drop(guard);
+            std::thread::yield_now();
+        }
         count
     }
 

@@ -320,7 +320,7 @@ pub(super) static TABLE: &[Setting] = &[
     Setting {
         name: "RUCX_YIELD",
         default: "y",
-        doc: "Whether idle progress yields the processor while busy local peers outnumber the processors.",
+        doc: "Whether idle progress yields the processor while busy local peers outnumber the online processors.",
         is_list: false,
         apply: |s, text| value::boolean(text).map(|yields| s.yield_when_crowded = yields),
     },
