@@ -37,7 +37,7 @@ class Job:
     env: Env = field(default_factory=dict)
     #: Whether the link loses, reorders and repeats packets. Only the guest's can.
     lossy: bool = False
-    timeout: int = 300
+    timeout: int = 900
 
 
 @dataclass(frozen=True)

@@ -89,4 +89,4 @@ class Jobs:
             ["env", f"UCX_NET_DEVICES={port}", program, *arguments] for port in self.fabric.ports
         )
         command, env = launcher.job(1, [*first, ":", "-n", 1, *second])
-        return self._on(link, Job(command, env, timeout=900))
+        return self._on(link, Job(command, env))

@@ -126,3 +126,37 @@ CASE(address_without_a_device_uses_tcp, ud)
     talk_and_close(client_open(client_node.worker, &server.address, &client_failure), true);
     close_nodes();
 }
+
+CASE(no_rdma_transport_in_common_leaves_tcp, ud)
+{
+    unsetenv("UCX_NET_DEVICES");
+    setenv("UCX_TLS", "rc,tcp", 1);
+    server_node = node_open(UCP_FEATURE_TAG);
+    setenv("UCX_TLS", "ud,tcp", 1);
+    client_node = node_open(UCP_FEATURE_TAG);
+    server_open(&server, server_node.worker, address_of(option("host", ""), 0));
+    CHECK(!tcp_listens(server.address));
+    talk_and_close(call(server.address), false);
+    close_nodes();
+}
+
+/* More than a listener greets at once. None is dropped before the server has answered it. */
+CASE(crowd_of_clients, ud, soak)
+{
+    enum { COUNT = 100 };
+    static struct ep_failure failures[COUNT];
+    ucp_ep_h clients[COUNT];
+    open_nodes("rdmacm", "rdmacm", option("host", ""));
+    for (int i = 0; i < COUNT; i++) {
+        clients[i] = client_open(client_node.worker, &server.address, &failures[i]);
+    }
+    for (int i = 0; i < COUNT; i++) {
+        CHECK_OK(ucp_listener_reject(server.listener, server_next(&server)));
+    }
+    for (int i = 0; i < COUNT; i++) {
+        WAIT_UNTIL(failures[i].calls);
+        CHECK_STATUS(failures[i].status, UCS_ERR_REJECTED);
+        ep_close(clients[i], UCP_EP_CLOSE_FLAG_FORCE);
+    }
+    close_nodes();
+}

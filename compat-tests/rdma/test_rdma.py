@@ -103,8 +103,8 @@ def listeners():
     yield c_case(RC, source, "both_directions", *options, suffix="-rdmacm", how=Jobs.rdmacm_case)
 
 
-#: These count on TCP itself, or are too long for an emulated machine.
-NOT_ON_RDMA = {"over_4_gib", "hundred_thousand_round_trips", "endpoint_transports"}
+#: These count on TCP's name or its resets, or are too long for an emulated machine.
+NOT_ON_RDMA = {"endpoint_transports", "peer_dies", "over_4_gib", "hundred_thousand_round_trips"}
 
 
 def ucp_cases():

@@ -13,7 +13,7 @@ ucs_sock_addr_t sock_addr(const struct sockaddr_storage *address);
 struct server {
     ucp_listener_h listener;
     struct sockaddr_storage address;
-    ucp_conn_request_h requests[64];
+    ucp_conn_request_h requests[128];
     unsigned arrived, taken;
 };
 

@@ -32,9 +32,11 @@ use crate::{
     upcall::Upcall,
 };
 
-/// Whether a client offers its server this transport.
-fn is_offered(tl: &str) -> bool {
-    tl == registry::POSIX.name || registry::find_tl(tl).is_some_and(Tl::is_verbs)
+/// Whether a client offers its server this transport. One that comes by TCP has that already.
+fn is_offered(tl: &str, comes_by_tcp: bool) -> bool {
+    tl == registry::POSIX.name
+        || tl == registry::TCP.name && !comes_by_tcp
+        || registry::find_tl(tl).is_some_and(Tl::is_verbs)
 }
 
 /// What a client says first.
@@ -223,15 +225,19 @@ impl Worker {
     ) -> Result<(LinkKey, [SocketAddr; 2])> {
         let (token, settings) = (host::random_u64()?, self.context.settings.clone());
         let client = cm::Client::begin(server, from, &self.context.resources, &settings)?;
-        let greeting = |wanted: fn(&str) -> bool| {
-            let address = self.address_of(wanted).unwrap_or_default();
+        let greeting = |left_out: &[&Tl]| {
+            let is_wanted = |tl: &str| {
+                is_offered(tl, client.is_tcp()) && left_out.iter().all(|other| other.name != tl)
+            };
+            let address = self.address_of(is_wanted).unwrap_or_default();
             Greeting::encode(token, send_id.then(|| self.client_id.unwrap_or(0)), &address)
         };
-        // These two addresses stay short however many devices there are.
-        let is_short = |tl: &str| [registry::POSIX.name, registry::UD_VERBS.name].contains(&tl);
-        let greeting = Some(greeting(is_offered))
-            .filter(|greeting| greeting.len() <= cm::MAX_GREETING)
-            .unwrap_or_else(|| greeting(is_short));
+        // These two addresses grow with the number of network interfaces.
+        let long = [&registry::TCP, &registry::RC_VERBS];
+        let greeting = (0..long.len())
+            .map(|count| greeting(&long[..count]))
+            .find(|greeting| greeting.len() <= cm::MAX_GREETING)
+            .unwrap_or_else(|| greeting(&long));
         let sockets = [client.local, server];
         let connect = async move {
             let result = client.finish(greeting, &settings).await;
@@ -251,7 +257,8 @@ impl Worker {
         let core = &mut self.state().core;
         let peer = client.greeting.peer.clone();
         let reaches = |port: &&Arc<dyn Port>| {
-            is_offered(port.tl().name) && peer.as_ref().is_some_and(|peer| port.check(peer).is_ok())
+            is_offered(port.tl().name, request.is_tcp())
+                && peer.as_ref().is_some_and(|peer| port.check(peer).is_ok())
         };
         let ports: Vec<_> = core.ports.iter().filter(reaches).cloned().collect();
         let peer = peer.filter(|_| !ports.is_empty());

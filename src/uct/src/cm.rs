@@ -175,6 +175,11 @@ impl Client {
         Ok(Self { local: client.local, server, from, domains, first: Begun::Tcp(client) })
     }
 
+    /// Whether its own connection can carry messages.
+    pub fn is_tcp(&self) -> bool {
+        matches!(self.first, Begun::Tcp(_))
+    }
+
     /// Greets the server, and waits for as long as its owner takes to decide.
     pub async fn finish(self, greeting: Vec<u8>, settings: &Settings) -> Result<Connection> {
         let Self { local, server, from, domains, first } = self;

@@ -22,6 +22,9 @@ fn a_peer_that_computes_is_not_lost() {
     rig.nodes.iter_mut().for_each(|node| node.lane.as_mut().unwrap().watch().unwrap());
     let backlog = fill(&mut rig, 3000);
     sleep(TIMEOUT * 3 / 2);
+    // By now, a new connection replaces the address handle that the first one uses.
+    let peer = rig.receiver().peer();
+    drop(dial(&rig.nodes[0], peer).unwrap());
     resume(&mut rig, backlog);
     rig.nodes.iter_mut().for_each(|node| assert_eq!(node.poll().lost, None));
 }

@@ -65,6 +65,8 @@ pub fn listen(
     let task = service::spawn(async move {
         let mut crowd = Crowd::default();
         while let Ok(event) = next_event(&id).await {
+            // However fast clients come, their greetings and the thread's other tasks get their turn.
+            service::sleep(Duration::from_micros(100)).await;
             let Some(client) = event.client.filter(|_| event.is_ours) else { continue };
             let pipe = client.and_then(|id| {
                 let domain = domain_of(&id, &domains)?;
@@ -98,7 +100,8 @@ pub struct Request {
 impl Drop for Request {
     fn drop(&mut self) {
         let start = Instant::now();
-        if self.pipe.send(&[self.verdict.0 as u8]).is_ok() {
+        let is_ours = !self.pipe.qp.cq.context.is_inherited();
+        if is_ours && self.pipe.send(&[self.verdict.0 as u8]).is_ok() {
             while matches!(self.pipe.poll(), Ok(None)) && start.elapsed() < ANSWER_PATIENCE {
                 std::thread::yield_now();
             }

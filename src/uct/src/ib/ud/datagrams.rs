@@ -1,6 +1,11 @@
 //! The queue pair and its buffers.
 
-use std::{collections::BTreeMap, ptr, slice, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    ptr, slice,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use ucs::{Error, Result, Status, wire::Reader};
 
@@ -21,6 +26,9 @@ const GRH: usize = 40;
 /// The receive buffers of a worker that has no peer yet.
 const FIRST_BUFFERS: u32 = 16;
 const BATCH: usize = 32;
+/// On RoCE a handle holds a MAC address, which changes when a container comes back under its old
+/// IP address. A new connection therefore replaces a handle that is older than this.
+const FRESH: Duration = Duration::from_secs(2);
 /// In the `wr_id` of a send, beside the count of sends so far.
 const SENT: u64 = 1 << 63;
 
@@ -41,9 +49,12 @@ pub struct Outlet {
     length: u32,
     posted: u64,
     completed: u64,
-    /// One for each port that has had a peer, by LID and GID.
+    /// One for each port that has had a peer.
     handles: Vec<Ah>,
-    ports: BTreeMap<(u16, [u8; 16]), u32>,
+    /// By LID and GID: the handle's index, and when it was made.
+    ports: BTreeMap<(u16, [u8; 16]), (usize, Instant)>,
+    /// Handles that were replaced, each with the count of sends that may still use it.
+    retired: Vec<(u64, Ah)>,
 }
 
 #[cfg(all(test, not(loom)))]
@@ -88,11 +99,18 @@ impl Wire for Outlet {
             self.buffers = Some(Pool::new(domain, self.length, mtu)?);
         }
         let port = (peer.lid, peer.gid);
-        if !self.ports.contains_key(&port) {
-            self.handles.push(Ah::new(&domain.context, self.path.route(&peer))?);
-            self.ports.insert(port, self.handles.len() as u32 - 1);
+        let known = self.ports.get(&port).copied();
+        if known.is_none_or(|(_, made)| self.path.port.is_roce() && made.elapsed() > FRESH) {
+            let handle = Ah::new(&domain.context, self.path.route(&peer))?;
+            let index = known.map_or(self.handles.len(), |(index, _)| index);
+            self.retired.retain(|(posted, _)| *posted > self.completed);
+            match self.handles.get_mut(index) {
+                Some(old) => self.retired.push((self.posted, std::mem::replace(old, handle))),
+                None => self.handles.push(handle),
+            }
+            self.ports.insert(port, (index, Instant::now()));
         }
-        let target = u64::from(self.ports[&port]) << 32 | u64::from(number);
+        let target = (self.ports[&port].0 as u64) << 32 | u64::from(number);
         Ok(Route { target, mtu: mtu.min(peer.mtu_bytes()) })
     }
 
@@ -145,6 +163,7 @@ impl Datagrams {
                 completed: 0,
                 handles: Vec::new(),
                 ports: BTreeMap::new(),
+                retired: Vec::new(),
             },
             buffers: None,
             first_left: FIRST_BUFFERS,

@@ -18,6 +18,8 @@ use crate::{Gather, Sent};
 const LEAST_PROBES: u32 = 8;
 /// Probes slow down until this many fit the timeout.
 const PROBES_PER_TIMEOUT: u32 = 16;
+/// A quiet peer that nobody watches is probed this many times more rarely.
+const UNWATCHED: u32 = 4;
 
 pub enum Phase {
     Opening(Box<Opening>),
@@ -210,8 +212,11 @@ impl Connection {
         match self.phase {
             Phase::Ended(_) => Need::Nothing,
             Phase::Open if self.sender.is_empty() && self.sender.has_room() => {
-                let watches = self.is_watched || self.receiver.is_mid_message();
-                if watches && keeps_alive { Need::SignOfLife } else { Need::Nothing }
+                if keeps_alive {
+                    Need::SignOfLife
+                } else {
+                    Need::Nothing
+                }
             }
             _ => Need::Answer,
         }
@@ -228,6 +233,8 @@ impl Connection {
         if matches!(self.phase, Phase::Open | Phase::Draining) && self.receiver.owes_receipt() {
             self.acknowledge(false, wire);
         }
+        let keepalive =
+            keepalive.map(|time| time.saturating_mul(if self.is_watched { 1 } else { UNWATCHED }));
         let (need, heard) = (self.need(keepalive.is_some()), mem::take(&mut self.heard));
         let (before, is_closing) =
             (mem::replace(&mut self.need, need), matches!(self.phase, Phase::Closing));
@@ -247,9 +254,9 @@ impl Connection {
         } else {
             self.probe(wire);
             self.unanswered += 1;
-            self.interval = slowest.min(2 * self.interval);
+            self.interval = slowest.min(self.interval.saturating_mul(2));
         }
-        self.next_probe = now + self.interval;
+        self.next_probe = now.saturating_add(self.interval);
         (need != Need::Nothing).then_some(self.next_probe)
     }
 

@@ -228,9 +228,9 @@ impl Hub {
         self.attached > 0
     }
 
-    /// Has the peer probed whenever it is silent.
+    /// Has the peer probed sooner when it is quiet.
     pub fn watch(&mut self, id: Id) {
-        self.with(id, |connection| connection.is_watched = true);
+        self.with(id, |connection| (connection.is_watched, connection.advanced) = (true, true));
     }
 
     fn with(&mut self, id: Id, change: impl FnOnce(&mut Connection)) {

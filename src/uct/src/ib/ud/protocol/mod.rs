@@ -50,7 +50,7 @@ pub struct Route {
 pub struct Patience {
     /// The silence after which a peer that owes an answer is lost.
     pub timeout: Duration,
-    /// The silence after which a watched peer is asked for one.
+    /// The silence after which a watched peer is asked for one. Others are asked later.
     pub keepalive: Option<Duration>,
 }
 

@@ -81,7 +81,7 @@ impl Receiver {
         self.ready > 0
     }
 
-    pub fn is_mid_message(&self) -> bool {
+    fn is_mid_message(&self) -> bool {
         self.remaining > 0
     }
 

@@ -137,7 +137,7 @@ fn a_calm_network_carries_little_but_data() {
 
     let before = world.network.sent;
     world.pass(3 * TIMEOUT);
-    assert_eq!(world.network.sent, before, "an idle connection is silent");
+    assert!(world.network.sent - before <= 16, "an idle connection is probed every 20 s");
 }
 
 #[test]
@@ -184,7 +184,7 @@ fn a_peer_that_computes_holds_the_sender_up_and_is_not_lost() {
 }
 
 #[test]
-fn a_dead_peer_is_lost_if_it_owes_an_answer_or_is_watched() {
+fn a_dead_peer_is_lost() {
     for (sends, watches) in [(true, false), (false, true), (false, false)] {
         let world = &mut World::connected(2, ROUGH);
         if watches {
@@ -195,10 +195,10 @@ fn a_dead_peer_is_lost_if_it_owes_an_answer_or_is_watched() {
         if sends {
             send(world, 0, &vec![(0, vec![])]);
         }
-        world.pass(TIMEOUT * 3 / 4);
+        world.pass(TIMEOUT / 4);
         assert_eq!(world.nodes[0].lost, None);
-        world.pass(TIMEOUT / 2);
-        assert_eq!(world.nodes[0].lost, (sends || watches).then_some(Status::ENDPOINT_TIMEOUT));
+        world.pass(TIMEOUT * 5 / 4);
+        assert_eq!(world.nodes[0].lost, Some(Status::ENDPOINT_TIMEOUT));
     }
 }
 
