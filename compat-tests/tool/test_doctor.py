@@ -29,9 +29,9 @@ def test_a_healthy_machine(tool, net_pair):
     net = net_pair[0]
     report = doctor(net, tool, UCX_TLS="tcp")
     assert report["ok"]
-    for name in ["self", "posix", "cma", "tcp"]:
+    for name in ["self", "posix", "sysv", "cma", "tcp"]:
         assert findings(report, name, "usable")
-    for name in ["sysv", "knem", "xpmem", "dc", "cuda", "rocm", "ugni"]:
+    for name in ["knem", "xpmem", "dc", "cuda", "rocm", "ugni"]:
         assert "not in this rucx" in findings(report, name, "unavailable")
     if not list(Path("/sys/class/infiniband").glob("*")):
         for name in ["rc", "ud", "rdmacm"]:

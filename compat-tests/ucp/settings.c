@@ -54,6 +54,7 @@ CASE(tls)
         {"all", "shm"},          {"sm", "shm"},
         {"shm", "shm"},          {"mm", "shm"},
         {"posix", "shm"},        {"\\posix", "shm"},
+        {"sysv", "shm"},         {"^posix", "shm"},
         {"tcp", "tcp"},          {"tcp,self", "tcp"},
         {"tcp,sm", "shm"},       {"^tcp", "shm"},
         {"^sm", "tcp"},          {"^posix,sysv", "tcp"},

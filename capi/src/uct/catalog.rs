@@ -37,11 +37,11 @@ const IB: &str = "ib";
 pub static COMPONENTS: LazyLock<Vec<Component>> = LazyLock::new(|| {
     let mut components = Vec::<Component>::new();
     for tl in TRANSPORTS {
-        let name = if tl.name.ends_with("_verbs") { IB } else { tl.name };
+        let name = if tl.is_verbs() { IB } else { tl.name };
         let reach = match name {
             "self" => Reach::Own,
-            "posix" | "sysv" => Reach::Mapped,
             "cma" => Reach::Attached,
+            _ if tl.shares_memory() => Reach::Mapped,
             _ => Reach::Network,
         };
         match components.iter_mut().find(|component| component.name == name) {

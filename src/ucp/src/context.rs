@@ -59,7 +59,7 @@ impl Context {
             )));
         }
         let settings = Arc::new(settings);
-        let shares_memory = resources.iter().any(|resource| resource.tl == registry::POSIX.name);
+        let shares_memory = resources.iter().any(|resource| is_shared_memory(resource.tl));
         Ok(Arc::new_cyclic(|context| Self {
             name: name.unwrap_or_else(|| format!("{:p}", context.as_ptr())),
             features,
@@ -72,4 +72,8 @@ impl Context {
             user_area,
         }))
     }
+}
+
+pub(crate) fn is_shared_memory(tl: &str) -> bool {
+    registry::find_tl(tl).is_some_and(registry::Tl::shares_memory)
 }

@@ -38,6 +38,7 @@ macro_rules! suite {
 suite!(itself, Itself, an_offer_is_pulled an_offer_is_cancelled_or_taken a_withdrawn_offer_fails);
 suite!(posix, Posix, both_ends_send loss_follows_the_last_message an_offer_is_cancelled_or_taken
     an_offer_gives_no_address);
+suite!(sysv, Sysv, both_ends_send loss_follows_the_last_message an_offer_is_cancelled_or_taken);
 suite!(cma, Cma, both_ends_send loss_follows_the_last_message an_offer_is_cancelled_or_taken
     an_offer_is_pulled a_pull_is_helped a_withdrawn_offer_fails);
 suite!(rc, Rc, both_ends_send loss_follows_the_last_message);

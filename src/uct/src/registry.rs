@@ -64,6 +64,15 @@ pub static POSIX: Tl = Tl {
     open: sm::posix::open,
 };
 
+pub static SYSV: Tl = Tl {
+    name: "sysv",
+    id: 5,
+    aliases: POSIX.aliases,
+    devices: POSIX.devices,
+    query_devices: memory,
+    open: sm::sysv::open,
+};
+
 pub static CMA: Tl = Tl {
     name: "cma",
     id: 2,
@@ -102,7 +111,7 @@ pub static UD_VERBS: Tl = Tl {
 };
 
 /// Fastest first, which is the order in which a peer is tried.
-pub static TRANSPORTS: [&Tl; 6] = [&SELF, &POSIX, &CMA, &RC_VERBS, &UD_VERBS, &TCP];
+pub static TRANSPORTS: [&Tl; 7] = [&SELF, &POSIX, &SYSV, &CMA, &RC_VERBS, &UD_VERBS, &TCP];
 
 pub fn find_tl(name: &str) -> Option<&'static Tl> {
     TRANSPORTS.into_iter().find(|tl| tl.name == name)
@@ -112,6 +121,11 @@ impl Tl {
     /// Whether it runs on RDMA devices.
     pub fn is_verbs(&self) -> bool {
         self.aliases.contains(&"ib")
+    }
+
+    /// Whether it carries messages to other processes through shared memory.
+    pub fn shares_memory(&self) -> bool {
+        self.aliases.contains(&"mm")
     }
 
     /// A leading `\` rules aliases out. A suffix such as `:aux` restricts a transport to uses
@@ -232,11 +246,11 @@ mod tests {
     #[test]
     fn aliases_exclusions_and_absent_names() {
         for (tls, expected) in [
-            ("all", "self,posix,cma"),
-            ("sm", "posix,cma"),
-            ("mm, SELF", "self,posix"),
+            ("all", "self,posix,sysv,cma"),
+            ("sm", "posix,sysv,cma"),
+            ("mm, SELF", "self,posix,sysv"),
             ("^sm", "self"),
-            ("^\\sm", "self,posix,cma"),
+            ("^\\sm", "self,posix,sysv,cma"),
             ("rc,cuda_copy,\\posix", "posix"),
         ] {
             assert_eq!(selected(tls).unwrap(), expected, "UCX_TLS={tls}");

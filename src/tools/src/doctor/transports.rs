@@ -23,7 +23,6 @@ enum Absent {
 }
 
 const ABSENT: &[(&str, Absent)] = &[
-    ("sysv", Absent::Replaced("posix")),
     ("knem", Absent::Replaced("cma")),
     ("xpmem", Absent::Replaced("cma")),
     ("dc", Absent::Replaced("rc")),
@@ -41,6 +40,7 @@ pub fn try_all(installation: &Installation, settings: &Settings) -> Vec<Finding>
     let trials = [
         ("self", "self", Mode::Alone, "within a process"),
         ("posix", "posix", Mode::Pair, "between two processes"),
+        ("sysv", "sysv", Mode::Pair, "between two processes"),
         ("cma", "posix,cma", Mode::Attach, "between two processes that can read each other"),
         ("tcp", "tcp", Mode::Pair, "between two processes on loopback"),
         ("rc", "rc_verbs", Mode::Pair, "between two processes through the adapter"),

@@ -1,4 +1,4 @@
-//! Mapped memory, private or shared through sealed memfds.
+//! Mapped memory, private or shared through sealed memfds or System V segments.
 
 use std::{
     ffi::CStr,
@@ -79,6 +79,40 @@ impl Mapping {
         Self::new(range.len(), placement, libc::MAP_SHARED, file.as_fd().as_raw_fd(), range.start)
     }
 
+    /// A new System V segment that ends with its last process, and the id by which peers attach it.
+    pub fn new_system_v(length: usize) -> Result<(Self, i32)> {
+        // SAFETY: the call touches no memory.
+        let id = unsafe { libc::shmget(libc::IPC_PRIVATE, length, libc::SHM_NORESERVE | 0o600) };
+        if id < 0 {
+            let action = "creating a System V segment (see kernel.shmmni and kernel.shmall)";
+            return Err(Error::os(action, std::io::Error::last_os_error()));
+        }
+        let mapping = Self::system_v(id, length, std::process::id() as i32);
+        // SAFETY: removal takes no buffer.
+        unsafe { libc::shmctl(id, libc::IPC_RMID, ptr::null_mut()) };
+        Ok((mapping?, id))
+    }
+
+    /// Attaches a segment. Its id may come from a peer: one that has another length, or that the
+    /// process `maker` did not make, is refused.
+    pub fn system_v(id: i32, length: usize, maker: i32) -> Result<Self> {
+        let failed = || Error::os("attaching a System V segment", std::io::Error::last_os_error());
+        // SAFETY: the kernel fills in plain integers, and chooses a free address.
+        let base = unsafe {
+            let mut facts: libc::shmid_ds = std::mem::zeroed();
+            if libc::shmctl(id, libc::IPC_STAT, &raw mut facts) != 0 {
+                return Err(failed());
+            }
+            if (facts.shm_segsz, facts.shm_cpid) != (length, maker) {
+                return Err(Status::SHMEM_SEGMENT.because("the System V segment is another one"));
+            }
+            libc::shmat(id, ptr::null(), 0)
+        };
+        // On Linux, unmapping a segment detaches it.
+        let base = NonNull::new(base.cast()).filter(|_| base != libc::MAP_FAILED);
+        base.map(|base| Self { base, length }).ok_or_else(failed)
+    }
+
     fn new(length: usize, at: Placement, flags: i32, fd: RawFd, offset: usize) -> Result<Self> {
         let (address, rights) =
             (ptr::without_provenance_mut(at.address), libc::PROT_READ | libc::PROT_WRITE);
@@ -146,6 +180,16 @@ impl Drop for Mapping {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_system_v_segment_is_checked_and_ends_with_its_last_mapping() {
+        let (me, (first, id)) = (std::process::id() as i32, Mapping::new_system_v(4096).unwrap());
+        assert!(Mapping::system_v(id, 8192, me).is_err());
+        assert!(Mapping::system_v(id, 4096, me + 1).is_err());
+        let second = Mapping::system_v(id, 4096, me).unwrap();
+        drop((first, second));
+        assert!(Mapping::system_v(id, 4096, me).is_err());
+    }
 
     #[test]
     fn a_file_that_could_fault_is_refused() {

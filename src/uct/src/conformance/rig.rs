@@ -27,6 +27,7 @@ const COOKIE: u64 = 0xc00c1e;
 pub enum Transport {
     Itself,
     Posix,
+    Sysv,
     Cma,
     Rc,
     Tcp4,
@@ -183,6 +184,7 @@ impl Node {
         let tls = match transport {
             Transport::Itself => "self",
             Transport::Posix => "posix",
+            Transport::Sysv => "sysv",
             Transport::Cma => "posix,cma",
             Transport::Rc => "rc_verbs",
             Transport::Tcp4 | Transport::Tcp6 => "tcp",

@@ -35,7 +35,7 @@ impl SmEp {
     ) -> Option<io::Result<()>> {
         /// One system call moves less than 2 GiB.
         const MOST: usize = 1 << 30;
-        let channel = self.shortcut().0;
+        let channel = &self.channel;
         // Its pid may be another process's by now.
         if channel.is_gone() {
             return Some(Err(io::Error::from_raw_os_error(libc::ECONNRESET)));

@@ -14,7 +14,7 @@ use super::{
     channel::{Channel, FIRST, LATER, WHOLE},
     ring::{self, CELL, INLINE, Label},
 };
-use crate::{Ep, Gather, Sent};
+use crate::{Ep, Gather, Sent, registry::{self, Tl}};
 
 /// The longest record in a narrow ring: four fit, so that both sides can copy at once.
 const NARROW_RECORD: usize = 2944 - 8;
@@ -60,7 +60,7 @@ impl Widths {
 }
 
 pub struct SmEp {
-    channel: Rc<Channel>,
+    pub(super) channel: Rc<Channel>,
     widths: Rc<Widths>,
     /// The length of the record for which there was no room.
     wanted: u16,
@@ -75,6 +75,11 @@ impl SmEp {
     /// Whether the peer is this very worker.
     pub fn is_loopback(&self) -> bool {
         self.channel.sides.0 == self.channel.sides.1
+    }
+
+    /// The transport of a connection that is no loopback.
+    pub fn tl(&self) -> &'static Tl {
+        if self.channel.segment.is_system_v() { &registry::SYSV } else { &registry::POSIX }
     }
 
     /// Whether large messages can be copied straight between the two processes, as far as known.

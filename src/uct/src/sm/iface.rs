@@ -50,6 +50,7 @@ pub struct SmIface {
     glance: usize,
     widths: Rc<Widths>,
     pub(super) inbox: Arc<Inbox>,
+    pub(super) door: Option<super::posix::Door>,
     /// Whether the `cma` transport is open.
     pub(super) cma: bool,
     allow_ptrace: bool,
@@ -70,6 +71,7 @@ impl SmIface {
             glance: 0,
             widths: Rc::default(),
             inbox: Arc::new(inbox),
+            door: None,
             cma: false,
             allow_ptrace: worker.settings.allow_ptrace,
         })

@@ -1,4 +1,4 @@
-//! Shared memory: `self`, `posix` and `cma`.
+//! Shared memory: `self`, `posix`, `sysv` and `cma`.
 //!
 //! Two workers share one segment with a [`ring`] each way. A [`bell`] spares a worker from
 //! polling quiet rings and wakes it from sleep. Large messages bypass the rings as a
@@ -20,6 +20,7 @@ pub(crate) mod posix;
 pub(crate) mod ring;
 mod segment;
 mod shortcut;
+pub(crate) mod sysv;
 mod transfer;
 
 pub use channel::Connection;

@@ -29,26 +29,44 @@ const BYTES: usize = 2 * (RING_BYTES + SLOT_BYTES);
 #[cfg(not(loom))]
 const _: () = assert!(size_of::<Control>() == 256 && size_of::<Slot>() == CELL);
 
-pub struct Segment(Mapping);
+/// The memory, and whether it is a System V segment.
+pub struct Segment(Mapping, bool);
 
 impl Segment {
     /// A new segment, and the file through which the peer maps it. Each ring is to lie on the
     /// NUMA node of the side that polls it.
     pub fn create(dialer_node: u32, acceptor_node: u32) -> Result<(Self, OwnedFd)> {
         let file = sealed_memfd(c"rucx-rings", BYTES)?;
-        let segment = Self::open(&file)?;
-        segment.0.prefer_node(0..RING_BYTES, acceptor_node);
-        segment.0.prefer_node(RING_BYTES..2 * RING_BYTES, dialer_node);
-        Ok((segment, file))
+        Ok((Self::open(&file)?.placed(dialer_node, acceptor_node), file))
+    }
+
+    /// The same as a System V segment, with its id.
+    pub fn create_system_v(dialer_node: u32, acceptor_node: u32) -> Result<(Self, i32)> {
+        let (mapping, id) = Mapping::new_system_v(BYTES)?;
+        Ok((Self(mapping, true).placed(dialer_node, acceptor_node), id))
+    }
+
+    fn placed(self, dialer_node: u32, acceptor_node: u32) -> Self {
+        self.0.prefer_node(0..RING_BYTES, acceptor_node);
+        self.0.prefer_node(RING_BYTES..2 * RING_BYTES, dialer_node);
+        self
+    }
+
+    pub fn open_system_v(id: i32, maker: i32) -> Result<Self> {
+        Mapping::system_v(id, BYTES, maker).map(|mapping| Self(mapping, true))
+    }
+
+    pub fn is_system_v(&self) -> bool {
+        self.1
     }
 
     pub fn open(file: &OwnedFd) -> Result<Self> {
-        Mapping::shared(file, 0..BYTES, Placement::ANYWHERE).map(Self)
+        Mapping::shared(file, 0..BYTES, Placement::ANYWHERE).map(|mapping| Self(mapping, false))
     }
 
     /// A segment for a worker's messages to itself.
     pub fn private() -> Result<Self> {
-        Mapping::private(BYTES, Placement::ANYWHERE).map(Self)
+        Mapping::private(BYTES, Placement::ANYWHERE).map(|mapping| Self(mapping, false))
     }
 
     /// # Safety

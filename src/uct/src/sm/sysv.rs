@@ -1,0 +1,24 @@
+//! The `sysv` transport: the rings and the handshake of `posix`, in a System V segment.
+//!
+//! The segment is marked for removal as soon as its maker has attached it. Linux lets the peer
+//! attach it still, and frees it with its last process, however that ends.
+
+use std::{fs, os::unix::fs::MetadataExt};
+
+use ucs::Result;
+
+use super::posix;
+use crate::{Ifaces, registry::{self, Device}};
+
+/// In the first byte of a dialer's introduction. Its [`namespace`] then follows the introduction,
+/// and the segment's id follows the acceptor's.
+pub(super) const WANTED: u8 = 0x80;
+
+pub(crate) fn open(ifaces: &mut Ifaces, _: &[Device]) -> Result<()> {
+    posix::open_as(ifaces, &registry::SYSV)
+}
+
+/// Names this thread's IPC namespace, outside which the id of a segment means another.
+pub(super) fn namespace() -> [u8; 8] {
+    fs::metadata("/proc/thread-self/ns/ipc").map_or(0, |namespace| namespace.ino()).to_le_bytes()
+}
