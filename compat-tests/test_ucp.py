@@ -1,50 +1,20 @@
 """The C tests of the UCP interface in ucp/: each case, over each of its links, on each library."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
 
-from harness import Process
-from harness.cases import build_cases, read_cases
+from harness.cases import CaseRunner, cases
 
 SOURCES = Path(__file__).with_name("ucp")
-MARKS = {
-    "rucx_only": pytest.mark.rucx_only("listed in docs/differences.md"),
-    "soak": pytest.mark.soak,
-}
-
-
-def cases() -> Iterator[object]:
-    """Reads `CASE(name, label, ...)`. A label is a mark, a link, or `scripted` for a test below."""
-    for source in sorted(SOURCES.glob("*.c")):
-        for name, labels in read_cases(source):
-            if "scripted" in labels:
-                continue
-            marks = [MARKS[label] for label in labels if label in MARKS]
-            for link in [label for label in labels if label not in MARKS] or [None]:
-                identifier = "-".join(filter(None, [source.stem, name, link]))
-                yield pytest.param(source.stem, name, link, marks=marks, id=identifier)
 
 
 @pytest.fixture
 def run_case(compile_c, net):
-    def run(library, topic, case, *options, env=None):
-        program = build_cases(compile_c, SOURCES / f"{topic}.c")
-        deadline = int(30 * Process.slowdown)
-        if library.valgrind:
-            options += ("rounds=3",)
-        command = library.command(
-            program, case, f"library={library.name}", f"deadline={deadline}", *options
-        )
-        # Stock UCX takes 0.4 s to install its memory hooks, which no case needs.
-        settings = {} if library.is_rucx else {"UCX_MEM_EVENTS": "no"}
-        return net.run(command, env=settings | (env or {}), timeout=120)
-
-    return run
+    return CaseRunner(SOURCES, compile_c, net)
 
 
-@pytest.mark.parametrize(("topic", "case", "link"), list(cases()))
+@pytest.mark.parametrize(("topic", "case", "link"), list(cases(SOURCES)))
 def test_case(library, run_case, topic, case, link):
     run_case(library, topic, case, *([f"link={link}"] if link else []))
 

@@ -139,7 +139,37 @@ def mpi_jobs():
             )
 
 
-CHECKS = [*conformance(), *random_traffic(), *own_cases(), *listeners(), *ucp_cases(), *mpi_jobs()]
+UCT_CASES = {
+    "am": ["copied_messages", "pending_requests_keep_their_order", "a_message_ends_a_sleep"],
+    "rma": ["atomics", "registered_memory", "one_completion_counts_many_and_a_fence_orders_them"],
+    "tag": ["rendezvous"],
+}
+
+
+def uct_cases():
+    """The C interface of UCT. Both interfaces are on the first port."""
+    for topic, names in UCT_CASES.items():
+        source = HERE.parent / f"uct/{topic}.c"
+        for link in (RC, UD):
+            for name in names:
+                yield check(
+                    f"{link}-uct-{topic}-{name}",
+                    lambda jobs, link=link, case=(source, name): jobs.case(
+                        link, *case, f"link={link}_verbs", f"device={jobs.fabric.ports[0]}"
+                    ),
+                    marks=SOAK,
+                )
+
+
+CHECKS = [
+    *conformance(),
+    *random_traffic(),
+    *own_cases(),
+    *listeners(),
+    *ucp_cases(),
+    *mpi_jobs(),
+    *uct_cases(),
+]
 
 
 @pytest.fixture(scope="module")

@@ -168,6 +168,25 @@ CASE(endpoint_transports, shm, tcp, self)
     pair_close();
 }
 
+static void check_system_v(void)
+{
+    setenv("UCX_TLS", link_is("shm") ? "sysv" : "sysv,tcp", 1);
+    pair_open(UCP_FEATURE_TAG);
+    pair_warm_up();
+    CHECK(ep_uses((origin ?: target)->ep, "sysv"));
+    pair_close();
+}
+
+CASE(system_v_alone, shm)
+{
+    check_system_v();
+}
+
+CASE(system_v_for_a_local_client, client, rucx_only)
+{
+    check_system_v();
+}
+
 static double estimate(size_t size)
 {
     ucp_ep_evaluate_perf_param_t param = {UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE, size};

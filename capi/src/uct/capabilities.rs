@@ -29,6 +29,8 @@ const COPIED: u64 = UCT_IFACE_FLAG_PUT_SHORT
     | UCT_IFACE_FLAG_PUT_BCOPY
     | UCT_IFACE_FLAG_GET_BCOPY
     | UCT_IFACE_FLAG_ATOMIC_CPU;
+/// An interface with atomics has one of the two.
+pub const ATOMICS: u64 = UCT_IFACE_FLAG_ATOMIC_CPU | UCT_IFACE_FLAG_ATOMIC_DEVICE;
 const ZERO_COPY: u64 = UCT_IFACE_FLAG_PUT_ZCOPY | UCT_IFACE_FLAG_GET_ZCOPY;
 const PEER_FAILURE: u64 = UCT_IFACE_FLAG_ERRHANDLE_PEER_FAILURE | UCT_IFACE_FLAG_EP_KEEPALIVE;
 
@@ -61,10 +63,14 @@ fn performance(reach: Reach, resource: &Resource) -> (f64, f64, f64) {
     }
 }
 
-pub fn attributes(reach: Reach, resource: &Resource) -> uct_iface_attr {
+pub fn attributes(md: &Md, resource: &Resource) -> uct_iface_attr {
+    let reach = md.component.reach;
     let mut flags = flags(reach);
     if resource.tl == registry::TCP.name {
         flags |= UCT_IFACE_FLAG_PUT_AM_ORDER;
+    }
+    if md.has_device_atomics {
+        flags ^= ATOMICS;
     }
     let with = |flag: u64, limit: usize| if flags & flag != 0 { limit } else { 0 };
     let is_network = reach == Reach::Network;
@@ -79,7 +85,7 @@ pub fn attributes(reach: Reach, resource: &Resource) -> uct_iface_attr {
         align_mtu: 1,
         max_iov: with(ZERO_COPY, MAX_IOV),
     };
-    let atomics = |last| with(UCT_IFACE_FLAG_ATOMIC_CPU, (2_usize << last) - 1) as u64;
+    let atomics = |last| with(ATOMICS, (2_usize << last) - 1) as u64;
     let atomic = uct_iface_cap_atomic {
         op_flags: atomics(UCT_ATOMIC_OP_XOR),
         fop_flags: atomics(UCT_ATOMIC_OP_CSWAP),

@@ -23,6 +23,12 @@ pub enum Reach {
     Network,
 }
 
+impl Reach {
+    pub fn maps(self) -> bool {
+        matches!(self, Self::Own | Self::Mapped)
+    }
+}
+
 pub struct Component {
     pub name: &'static str,
     pub reach: Reach,
@@ -62,8 +68,12 @@ impl Component {
         self.name == registry::TCP.name
     }
 
+    pub fn has_adapters(&self) -> bool {
+        self.name == IB
+    }
+
     fn domain_of<'a>(&self, device: &'a Device) -> &'a str {
-        if self.name == IB { device.name().split(':').next().unwrap_or(IB) } else { self.name }
+        if self.has_adapters() { device.name().split(':').next().unwrap_or(IB) } else { self.name }
     }
 
     /// Its transports, each with those of its devices that are `wanted`, if that leaves any.
@@ -117,21 +127,22 @@ impl Component {
         Ok(context)
     }
 
-    /// Reads a key, and maps its region if any of the component's memory domains can.
+    /// Reads a key. A component that maps memory does so now. One that does not takes even this
+    /// process's own memory for a peer's, so that its transports carry what they are asked to.
     pub fn unpack<'a>(&self, prefix: impl Fn(usize) -> Option<&'a [u8]>) -> Result<RemoteKey> {
-        let mut contexts: Vec<_> = lock(&self.contexts).iter().filter_map(Weak::upgrade).collect();
-        let last = match contexts.pop() {
-            Some(context) => context,
-            None => self.open(self.resources(|_| true), Config::read(None, None)?.settings())?,
-        };
-        let mut key = RemoteKey::unpack(&last, &prefix)?;
-        while !key.is_mapped()
-            && let Some(context) = contexts.pop()
-        {
-            key = RemoteKey::unpack(&context, &prefix)?;
+        if !self.reach.maps() {
+            return RemoteKey::unpack_unmapped(prefix);
         }
-        if key.is_mapped() || matches!(self.reach, Reach::Attached | Reach::Network) {
-            return Ok(key);
+        let mut contexts: Vec<_> = lock(&self.contexts).iter().filter_map(Weak::upgrade).collect();
+        if contexts.is_empty() {
+            contexts
+                .push(self.open(self.resources(|_| true), Config::read(None, None)?.settings())?);
+        }
+        for context in contexts {
+            let key = RemoteKey::unpack(&context, &prefix)?;
+            if key.is_mapped() {
+                return Ok(key);
+            }
         }
         Err(Status::UNREACHABLE.because(format_args!(
             "{} cannot map the key's memory: it has been freed, or belongs to another \

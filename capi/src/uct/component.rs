@@ -66,7 +66,7 @@ pub unsafe extern "C" fn uct_component_query(
     guard("uct_component_query", || unsafe {
         let (component, attr) = (object(component)?, present(component_attr, "component_attr")?);
         let mut flags = if component.has_manager() { UCT_COMPONENT_FLAG_CM } else { 0 };
-        if matches!(component.reach, Reach::Own | Reach::Mapped) {
+        if component.reach.maps() {
             flags |= UCT_COMPONENT_FLAG_RKEY_PTR;
         }
         answer!(attr, UCT_COMPONENT_ATTR_FIELD_NAME, name = name_field(component.name));

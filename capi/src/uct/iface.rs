@@ -125,7 +125,7 @@ pub unsafe extern "C" fn uct_iface_open(
         let (iface_p, reach) = (present(iface_p, "iface_p")?, domain.component.reach);
         object(worker)?.check_thread_mode()?;
         let (resource, inbox) = (resource_of(domain, params)?, am::Inbox::new(params)?);
-        let attributes = capabilities::attributes(reach, &resource);
+        let attributes = capabilities::attributes(domain, &resource);
         let mut settings = object(config)?.all.settings().clone();
         if resource.tl == registry::TCP.name {
             settings.net_devices = AllowList::Only(vec![resource.devices[0].name().into()]);

@@ -2,6 +2,7 @@
 
 use ::ucp::Context;
 use ::uct::registry::Resource;
+use ucs::config::AtomicMode;
 
 use super::{component::Config, *};
 
@@ -13,6 +14,8 @@ pub struct Md {
     pub name: String,
     pub resources: Vec<Resource>,
     pub context: Arc<Context>,
+    /// Whether its adapter may carry out atomics that are not atomic with the processor's.
+    pub has_device_atomics: bool,
 }
 
 impl Md {
@@ -32,7 +35,7 @@ impl Md {
         const HOST: u64 = 1 << UCS_MEMORY_TYPE_HOST;
         let mut flags = UCT_MD_FLAG_ALLOC | UCT_MD_FLAG_FIXED | UCT_MD_FLAG_NEED_RKEY;
         flags |= UCT_MD_FLAG_ADVISE | if self.registers() { UCT_MD_FLAG_REG } else { 0 };
-        if matches!(self.component.reach, Reach::Own | Reach::Mapped) {
+        if self.component.reach.maps() {
             flags |= UCT_MD_FLAG_RKEY_PTR;
         }
         uct_md_attr {
@@ -87,9 +90,11 @@ pub unsafe extern "C" fn uct_md_open(
             )));
         }
         let copy = |one: &Resource| Resource { tl: one.tl, devices: one.devices.clone() };
-        let context =
-            component.open(resources.iter().map(copy).collect(), object(config)?.all.settings())?;
-        *md_p = give(Box::new(Md { component, name, resources, context }));
+        let settings = object(config)?.all.settings();
+        let context = component.open(resources.iter().map(copy).collect(), settings)?;
+        let has_device_atomics =
+            component.has_adapters() && settings.rdma.atomic_mode == AtomicMode::Device;
+        *md_p = give(Box::new(Md { component, name, resources, context, has_device_atomics }));
         Ok(UCS_OK)
     })
 }

@@ -134,7 +134,7 @@ pub unsafe extern "C" fn uct_rkey_ptr(
 ) -> ucs_status_t {
     // SAFETY: the caller passes a component, an unpacked key and a place for the result.
     guard("uct_rkey_ptr", || unsafe {
-        if !matches!(object(component)?.reach, Reach::Own | Reach::Mapped) {
+        if !object(component)?.reach.maps() {
             return Ok(UCS_ERR_UNSUPPORTED);
         }
         let key = key_of((*present(rkey_ob, "rkey_ob")?).rkey)?;

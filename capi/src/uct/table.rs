@@ -17,14 +17,15 @@ pub fn table(flags: u64) -> uct_iface_ops {
     // SAFETY: the table is all function pointers, which only C calls.
     let mut ops: uct_iface_ops =
         unsafe { transmute([refuse as extern "C" fn() -> isize; ENTRIES]) };
+    // No interface has this bit.
+    let (always, flags) = (1 << 63, flags | 1 << 63);
     macro_rules! offer {
         ($($flag:expr => $($entry:ident $(= $function:ident)?),+;)*) => {
-            $(if $flag & !flags == 0 { $(offer!(@one $entry $($function)?);)+ })*
+            $(if flags & $flag != 0 { $(offer!(@one $entry $($function)?);)+ })*
         };
         (@one $entry:ident) => { ops.$entry = Some($entry) };
         (@one $entry:ident $function:ident) => { ops.$entry = Some($function) };
     }
-    let always = 0_u64;
     offer! {
         UCT_IFACE_FLAG_AM_SHORT => ep_am_short, ep_am_short_iov;
         UCT_IFACE_FLAG_AM_BCOPY => ep_am_bcopy;
@@ -35,7 +36,7 @@ pub fn table(flags: u64) -> uct_iface_ops {
         UCT_IFACE_FLAG_GET_SHORT => ep_get_short;
         UCT_IFACE_FLAG_GET_BCOPY => ep_get_bcopy;
         UCT_IFACE_FLAG_GET_ZCOPY => ep_get_zcopy;
-        UCT_IFACE_FLAG_ATOMIC_CPU =>
+        capabilities::ATOMICS =>
             ep_atomic32_post = ep_atomic_post, ep_atomic64_post = ep_atomic_post,
             ep_atomic32_fetch = ep_atomic_fetch, ep_atomic64_fetch = ep_atomic_fetch,
             ep_atomic_cswap32 = ep_atomic_cswap, ep_atomic_cswap64 = ep_atomic_cswap;

@@ -20,7 +20,7 @@ pub unsafe extern "C" fn uct_md_query_v2(
             md.attributes();
         let registered = cap.reg_mem_types;
         // An adapter pins what it registers.
-        let unpinned = if md.name == md.component.name { registered } else { 0 };
+        let unpinned = if md.component.has_adapters() { 0 } else { registered };
         answer!(to, UCT_MD_ATTR_FIELD_MAX_ALLOC, max_alloc = cap.max_alloc);
         answer!(to, UCT_MD_ATTR_FIELD_MAX_REG, max_reg = cap.max_reg);
         answer!(to, UCT_MD_ATTR_FIELD_FLAGS, flags = cap.flags);

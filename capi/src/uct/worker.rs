@@ -1,8 +1,11 @@
 //! Workers: the callbacks that `uct_worker_progress` runs.
 
-use std::sync::{
-    Mutex,
-    atomic::{AtomicBool, AtomicI32, Ordering::Relaxed},
+use std::{
+    cell::RefMut,
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, AtomicI32, Ordering::Relaxed},
+    },
 };
 
 use ucs::os::service::lock;
@@ -68,13 +71,13 @@ impl Worker {
         }
     }
 
-    /// The callback at `index`, as the list stands after all that earlier ones have changed.
+    /// The list, with all changes so far.
     #[inline]
-    fn callback(&self, index: usize) -> Option<Callback> {
+    fn callbacks(&self) -> RefMut<'_, Vec<Callback>> {
         if self.has_changes.load(Relaxed) {
             self.apply_changes();
         }
-        self.callbacks.borrow().get(index).copied()
+        self.callbacks.borrow_mut()
     }
 
     pub fn check_thread_mode(&self) -> Result<()> {
@@ -89,11 +92,14 @@ unsafe extern "C" fn dispatch(worker: *mut c_void) -> c_uint {
     // SAFETY: the worker's own entry passes the worker, and each callback's maker vouched for it.
     guard("uct_worker_progress", || unsafe {
         let worker = &*worker.cast::<Worker>();
-        worker.callback(0);
         // A callback that adds itself again waits for the next call.
-        let (mut work, mut index, count) = (0, 0, worker.callbacks.borrow().len());
+        let (mut work, mut index, count) = (0, 0, worker.callbacks().len());
         for _ in 0..count {
-            let Some(Callback { call, argument, once, .. }) = worker.callback(index) else { break };
+            let Some(Callback { call, argument, once, .. }) =
+                worker.callbacks().get(index).copied()
+            else {
+                break;
+            };
             if once {
                 worker.callbacks.borrow_mut().remove(index);
             } else {

@@ -74,6 +74,6 @@ impl Context {
     }
 }
 
-pub(crate) fn is_shared_memory(tl: &str) -> bool {
+fn is_shared_memory(tl: &str) -> bool {
     registry::find_tl(tl).is_some_and(registry::Tl::shares_memory)
 }

@@ -75,9 +75,9 @@ impl Endpoint {
                     vec![lane(registry::SELF.name, None)]
                 }
                 Some(Some(Lane::Sm(sm))) if sm.copies_directly() => {
-                    vec![lane(registry::POSIX.name, None), lane(registry::CMA.name, None)]
+                    vec![lane(sm.tl().name, None), lane(registry::CMA.name, None)]
                 }
-                Some(Some(Lane::Sm(_))) => vec![lane(registry::POSIX.name, None)],
+                Some(Some(Lane::Sm(sm))) => vec![lane(sm.tl().name, None)],
                 Some(Some(Lane::Rc(rc))) => {
                     rc.ports().map(|port| named(registry::RC_VERBS.name, &port.name)).collect()
                 }
@@ -111,8 +111,8 @@ impl Endpoint {
     pub fn estimate(&self, length: usize) -> f64 {
         let (latency, bytes_per_second) = match self.path().lanes[..] {
             [("self", _)] => (3e-8, 1e10),
-            [("posix", _), _] => (2e-7, 1.5e10),
-            [("posix", _)] => (2e-7, 8e9),
+            [("posix" | "sysv", _), _] => (2e-7, 1.5e10),
+            [("posix" | "sysv", _)] => (2e-7, 8e9),
             [(tl, device), ..] => {
                 let devices =
                     self.worker().context.resources.iter().flat_map(|resource| &resource.devices);

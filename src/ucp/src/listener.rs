@@ -34,9 +34,8 @@ use crate::{
 
 /// Whether a client offers its server this transport. One that comes by TCP has that already.
 fn is_offered(tl: &str, comes_by_tcp: bool) -> bool {
-    tl == registry::POSIX.name
-        || tl == registry::TCP.name && !comes_by_tcp
-        || registry::find_tl(tl).is_some_and(Tl::is_verbs)
+    tl == registry::TCP.name && !comes_by_tcp
+        || registry::find_tl(tl).is_some_and(|tl: &Tl| tl.shares_memory() || tl.is_verbs())
 }
 
 /// What a client says first.

@@ -97,11 +97,7 @@ impl RemoteKey {
         context: &Context,
         prefix: impl Fn(usize) -> Option<&'a [u8]>,
     ) -> Result<Self> {
-        let description =
-            ENVELOPE.open(prefix).and_then(|body| Description::decode(body).ok_or(Flaw::Damaged));
-        let description = description.map_err(|flaw| {
-            Status::INVALID_PARAM.because(format_args!("cannot use the remote key: {flaw}"))
-        })?;
+        let Self { description, .. } = Self::unpack_unmapped(prefix)?;
         let window = match context.regions.find(description.key) {
             Some(own) if own.extent == description.extent => Some(Window {
                 base: ptr::with_exposed_provenance_mut(own.extent.base),
@@ -117,6 +113,16 @@ impl RemoteKey {
             }),
         };
         Ok(Self { description, window })
+    }
+
+    /// The same for a key whose accesses all go over a connection.
+    pub fn unpack_unmapped<'a>(prefix: impl Fn(usize) -> Option<&'a [u8]>) -> Result<Self> {
+        let description =
+            ENVELOPE.open(prefix).and_then(|body| Description::decode(body).ok_or(Flaw::Damaged));
+        let description = description.map_err(|flaw| {
+            Status::INVALID_PARAM.because(format_args!("cannot use the remote key: {flaw}"))
+        })?;
+        Ok(Self { description, window: None })
     }
 
     /// Where the owner's `address` lies in this process.

@@ -14,7 +14,10 @@ use super::{
     channel::{Channel, FIRST, LATER, WHOLE},
     ring::{self, CELL, INLINE, Label},
 };
-use crate::{Ep, Gather, Sent, registry::{self, Tl}};
+use crate::{
+    Ep, Gather, Sent,
+    registry::{self, Tl},
+};
 
 /// The longest record in a narrow ring: four fit, so that both sides can copy at once.
 const NARROW_RECORD: usize = 2944 - 8;

@@ -119,7 +119,8 @@ async fn greet(
     };
     let (ours, mut files) = Introduction::of(&inbox);
     files.extend(file.as_ref().map(AsFd::as_fd));
-    let part: Vec<_> = ours.0.into_iter().chain(id.into_iter().flat_map(i32::to_le_bytes)).collect();
+    let part: Vec<_> =
+        ours.0.into_iter().chain(id.into_iter().flat_map(i32::to_le_bytes)).collect();
     handshake::conclude(&socket, worker.is_crossing(&hello), Ok((&part, &files))).await?;
     let connection = crate::Connection::Sm(Connection {
         segment,

@@ -8,7 +8,10 @@ use std::{fs, os::unix::fs::MetadataExt};
 use ucs::Result;
 
 use super::posix;
-use crate::{Ifaces, registry::{self, Device}};
+use crate::{
+    Ifaces,
+    registry::{self, Device},
+};
 
 /// In the first byte of a dialer's introduction. Its [`namespace`] then follows the introduction,
 /// and the segment's id follows the acceptor's.
