@@ -61,10 +61,10 @@ $(filter-out build/$(firstword $(MANUALS)),$(MANUALS:%=build/%)): build/$(firstw
 PERFTEST := $(patsubst %,benches/c/%.c,basics payload traffic link channels rma) \
             $(wildcard benches/c/perftest/*.c)
 build/libexec/rucx/perftest: $(PERFTEST) $(wildcard benches/c/*.h benches/c/perftest/*.h) \
-                             | $(addprefix build/,$(FILTERS) $(FILTERS:.0=))
+                             $(filter include/%,$(DATA)) | $(addprefix build/,$(FILTERS) $(FILTERS:.0=))
 	@mkdir -p $(@D)
-	@$(CC) -std=gnu11 -D_GNU_SOURCE -DTEAM_THREADS -O3 -Wall -pthread -Iinclude $(PERFTEST) -o $@ \
-	    -Lbuild/lib -lucp -luct -lucs -Wl,--enable-new-dtags,-rpath,'$$ORIGIN/../../lib'
+	@$(CC) -std=gnu11 -D_GNU_SOURCE -DTEAM_THREADS -O3 -Wall -Werror -pthread $(CFLAGS) -Iinclude $(PERFTEST) \
+	    -o $@ $(LDFLAGS) -Lbuild/lib -lucp -luct -lucs -Wl,--enable-new-dtags,-rpath,'$$ORIGIN/../../lib'
 
 # Each library needs those below it, as in UCX.
 build/lib/libucs.so.0: build/lib/libucm.so.0
@@ -117,14 +117,15 @@ demo: all ## Show latency and bandwidth between two processes, and an MPI job if
 headers: cbindgen ## Regenerate include/ from capi/
 	python3 capi/tools/headers.py --cbindgen $(CBINDGEN)
 
-docs: clients ## Regenerate docs/functions.md
+docs: clients ## Regenerate docs/functions.md and the tables of docs/settings.md
+	WRITE_DOCS=1 $(CARGO) test --quiet -p rucx-ucs --lib the_manual_is_generated
 	python3 capi/tools/functions.py "$$RUCX_CLIENTS"
 
 # Nothing is linked, so the host's compiler will do for the C shim.
 ARM := aarch64-unknown-linux-gnu
 check-aarch64: ## Type-check for 64-bit Arm, if Rust's library for it is installed
 	@if test -d "$$(rustc $$RUSTFLAGS --print target-libdir --target $(ARM))"; then \
-	    TARGET_CC="$(CC)" TARGET_AR=ar $(CARGO) check --locked --workspace --all-targets --target $(ARM); \
+	    TARGET_CC="$(CC)" TARGET_AR=ar $(CARGO) check --locked --workspace --target $(ARM); \
 	else echo "Skipping the check for Arm: run rustup target add $(ARM)"; fi
 
 lint: tools check-aarch64 ## Check formatting, lints and types

@@ -15,7 +15,7 @@ from harness.process import Env, Process, Result
 
 _SKIPPED = 77
 _MARKS = {
-    "rucx_only": pytest.mark.rucx_only("listed in docs/differences.md"),
+    "rucx_only": pytest.mark.rucx_only("listed in docs/migrating.md"),
     "soak": pytest.mark.soak,
 }
 

@@ -125,6 +125,36 @@ def test_the_endpoint_follows_the_options(info, net, options, transport):
     assert endpoint["lanes"][0]["transport"] == transport
 
 
+def test_protocol_tables_have_the_frame_of_ucx(both):
+    for text in both("-e", "-u", "t"):
+        title = r"^# \| tagged message by ucp_tag_send\* from host memory +\|\n# \+(-+\+){3}\n"
+        heading = r"# \| +Range +\| +Description +\| +Config +\|\n# \+(-+\+){3}\n"
+        row = r"# \| +0\.\.\d+ \| eager[^|]*\| self/memory \|$"
+        assert re.search(title + heading + row, text, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("env", "rows"),
+    [
+        ({"UCX_TLS": "tcp", "UCX_RNDV_THRESH": "1000"}, ["0..999 tcp/lo", "1000..inf tcp/lo"]),
+        ({"UCX_TLS": "posix", "UCX_RNDV_THRESH": "inf"}, ["0..inf posix/memory"]),
+        ({"UCX_RNDV_THRESH": "8K"}, ["0..8191 posix/memory", "8192..inf cma/memory"]),
+    ],
+)
+def test_proto_info_logs_what_the_endpoint_shows(info, net, env, rows):
+    command = [info, "-e", "-u", "t", "-P", "intra", "--json"]
+    assert net.run(command, env=env).stderr == ""
+    result = net.run(command, env=env | {"UCX_PROTO_INFO": "y"})
+    endpoint = json.loads(result.stdout)["endpoint"]
+    tagged = [row for row in endpoint["protocols"] if "ucp_tag_send" in row["operation"]]
+    assert [f"{row['range']} {row['lanes']}" for row in tagged] == rows
+    assert [row["protocol"].split(",")[0] for row in tagged] == ["eager", "rendezvous"][: len(rows)]
+    table = re.findall(r"^# ([+|].*)", endpoint["text"], re.MULTILINE)
+    logged = [line.split(" INFO  ")[1] for line in result.stderr.splitlines()]
+    # The peer, which is in the same process, logs its own once it has seen the connection.
+    assert logged in (table, table * 2)
+
+
 def test_the_other_topics(info, both, net):
     ours, theirs = both("-s")
     assert set(labels(ours)) <= set(labels(theirs))

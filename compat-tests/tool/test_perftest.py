@@ -88,8 +88,8 @@ def assert_ran(result, lines, lane):
 
 
 @pytest.mark.parametrize(("transports", "lane"), [("all", "posix/memory"), ("tcp", "tcp/lo")])
-def test_every_ucp_test(perftest, net, tmp_path, loader_log, rucx, transports, lane):
-    env = {"UCX_TLS": transports, **loader_log.env}
+def test_every_ucp_test(perftest, net, tmp_path, loader_log, rucx, stock, transports, lane):
+    env = {"UCX_TLS": transports, "LD_LIBRARY_PATH": stock.prefix / "lib", **loader_log.env}
     client, _ = pair(net, net, perftest, *SHORT, "--json", *batch(tmp_path, UCP_LINES), env=env)
     assert_ran(client, UCP_LINES, lane)
     assert client.stderr == ""
@@ -107,6 +107,27 @@ def test_every_uct_test(perftest, net, tmp_path, lane):
     arguments = [*SHORT, "--json", "-x", transport, "-d", device, *batch(tmp_path, UCT_LINES[lane])]
     assert_ran(pair(net, net, perftest, *arguments)[0], UCT_LINES[lane], lane)
     assert_ran(net.run([perftest, "-l", *arguments]), UCT_LINES[lane], lane)
+
+
+@pytest.mark.parametrize(
+    ("file", "last", "refused"),
+    [("test_types_uct", "cswap", "put_zcopy_bw"), ("test_types_ucp_amo", "cswap_HH", "add_DD")],
+)
+def test_the_batch_files_of_ucx_run_as_far_as_they_can(perftest, stock, net, file, last, refused):
+    path = stock.prefix / "share/ucx/perftest" / file
+    arguments = [*SHORT, "--json", "-x", "posix", "-d", "memory", "-b", path]
+    client, server = pair(net, net, perftest, *arguments, check=False)
+    assert json.loads(client.stdout.splitlines()[-1])["names"] == [last]
+    assert f"ucx_perftest: {refused}: " in client.stderr
+    assert (client.returncode, server.returncode) == (1, 0)
+
+
+def test_a_batch_goes_on_after_the_server_refuses(perftest, net, tmp_path):
+    lines = batch(tmp_path, ["-t am_lat -x posix -d memory", "-t tag_lat"])
+    options = {"server_arguments": ["-d", "eth9"], "check": False}
+    client, _ = pair(net, net, perftest, *SHORT, "--json", *lines, **options)
+    assert "batch0: the server refused: there is no posix/eth9" in client.stderr
+    assert json.loads(client.stdout)["test"] == "tag_lat"
 
 
 def test_the_bytes_cross_between_two_hosts(perftest, net_pair):
@@ -151,14 +172,14 @@ def shape(text):
 )
 def test_the_output_has_the_shape_of_ucx(perftest, stock, net, tmp_path, options):
     batch(tmp_path, ["-t tag_bw", "-t tag_lat"], "a")
-    batch(tmp_path, ["-s 8", "-s 64 -n 100"], "b")
+    batch(tmp_path, ["-s 8", "-s 64 -n 2000"], "b")
     # Enough that UCX's clock, which counts microseconds, sees them.
     arguments = ["-l", "-n", 1000, "-w", 10, *options.split()]
     theirs = net.run([stock.prefix / "bin/ucx_perftest", *arguments])
     assert shape(net.run([perftest, *arguments]).stdout) == shape(theirs.stdout)
 
 
-@pytest.mark.parametrize("options", ["-t tag_lat", "-t ucp_am_bw -v"])
+@pytest.mark.parametrize("options", ["-t tag_lat", "-t tag_bw -v -n 2000"])
 def test_client_and_server_have_the_shapes_of_ucx(perftest, stock, net, options):
     ours, theirs = (
         [shape(side.stdout) for side in pair(net, net, program, *SHORT, *options.split())]
@@ -179,11 +200,11 @@ def test_a_long_test_reports_each_second_and_ends_with_its_peer(perftest, net):
 
 
 def test_batch_files_as_people_save_them(perftest, net, tmp_path):
-    text = '\ufeff# sizes\r\n\r\n\ta,"b"\t-s 1K  # kilo\r\n  c -s 16\u00a0-n 7'
+    text = '\ufeff# sizes\r\n\r\n\ta,"b"\t-s 1K  # kilo\r\n  =c -s 16\u00a0-n 7'
     (tmp_path / "sizes").write_text(text, encoding="utf-8")
     result = net.run([perftest, "-l", "-t", "tag_lat", "-v", "-f", *SHORT, "-b", "sizes"])
     rows = csv.DictReader(result.stdout.splitlines())
-    assert [(row["sizes"], row["iterations"]) for row in rows] == [('a,"b"', "10"), ("c", "7")]
+    assert [(row["sizes"], row["iterations"]) for row in rows] == [('a,"b"', "10"), ("'=c", "7")]
 
 
 @pytest.mark.parametrize(

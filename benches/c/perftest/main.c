@@ -113,13 +113,17 @@ static void run_untimed(const struct pattern *pattern, long count)
 }
 
 /* Ends early once it has taken long enough, as with large messages it soon has. */
-static void warm_up(const struct pattern *pattern, long count)
+static void warm_up(const struct pattern *pattern, int thread, long count)
 {
+    static bool enough;
     double start = now();
     for (long step = 1; count > 0; count -= step, step *= 2) {
         run_untimed(pattern, step < count ? step : count);
-        /* Threads meet together, so they must agree on the number of steps. */
-        if (number("threads") == 1 && team_sum(now() - start > WARM_UP_SECONDS) > 0) break;
+        /* Threads meet together, so one decides for all. */
+        bool late = team_sum(now() - start > WARM_UP_SECONDS) > 0;
+        if (thread == 0) enough = late;
+        team_meet();
+        if (enough) break;
     }
 }
 
@@ -137,7 +141,7 @@ static void *run_thread(void *index)
     test.pattern.open();
     if (test.pattern.reset) test.pattern.reset();
     team_meet();
-    warm_up(&test.pattern, number("warmup"));
+    warm_up(&test.pattern, thread, number("warmup"));
     team_meet();
     if (team.rank == 0) measure(&test.pattern, thread, number("iterations"));
     run_untimed(&test.pattern, team.rank == 0 ? 0 : number("iterations"));

@@ -270,6 +270,7 @@ static struct test choose(void)
 static struct test connect_partner(void)
 {
     struct test test = choose();
+    if (number("trial")) exit(0);
     uct_link_connect();
     printf("lane %s/%s\n", text("transport"), text("device"));
     return test;

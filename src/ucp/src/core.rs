@@ -48,6 +48,8 @@ pub(crate) struct Core {
     pub careful: bool,
     /// Whether a thread may be asleep on the worker's descriptor.
     pub armed: bool,
+    /// The tables that `UCX_PROTO_INFO` has had logged.
+    pub logged_protocols: Vec<String>,
     pub ports: Vec<Arc<dyn Port>>,
     pub transport: Arc<uct::Worker>,
     pub context: Arc<Context>,

@@ -7,7 +7,7 @@ use uct::{
     registry::{self, Device},
 };
 
-use crate::{Context, Endpoint, Worker, link};
+use crate::{Context, Endpoint, Worker, link, protocols::Protocols};
 
 impl Context {
     /// Open MPI reads the `resource` lines, which must keep their shape and stay under 128 bytes.
@@ -34,6 +34,38 @@ impl Context {
                 .flat_map(|resource| &resource.devices)
         };
         devices().find(is_meant).or(devices().next()).map_or("", Device::name)
+    }
+
+    /// `tl` with its device that has `ip`, or else with its first.
+    fn lane(&self, tl: &'static str, ip: Option<std::net::IpAddr>) -> (&'static str, &str) {
+        (
+            tl,
+            self.device(
+                tl,
+                |device| matches!(device, Device::Net(interface) if Some(interface.address) == ip),
+            ),
+        )
+    }
+
+    /// The transports that make up `lane`, each with its device.
+    pub(crate) fn lanes(&self, lane: &Lane) -> Vec<(&'static str, &str)> {
+        let named = |tl, name: &str| (tl, self.device(tl, |device| device.name() == name));
+        match lane {
+            Lane::Sm(sm) if sm.is_loopback() => {
+                vec![self.lane(registry::SELF.name, None)]
+            }
+            Lane::Sm(sm) if sm.copies_directly() => {
+                vec![self.lane(sm.tl().name, None), self.lane(registry::CMA.name, None)]
+            }
+            Lane::Sm(sm) => vec![self.lane(sm.tl().name, None)],
+            Lane::Rc(rc) => {
+                rc.ports().map(|port| named(registry::RC_VERBS.name, &port.name)).collect()
+            }
+            Lane::Tcp(tcp) => vec![self.lane(registry::TCP.name, tcp.local_ip())],
+            Lane::Ud(ud) => {
+                vec![named(registry::UD_VERBS.name, ud.device())]
+            }
+        }
     }
 }
 
@@ -65,31 +97,14 @@ impl Endpoint {
         let context = &self.worker().context;
         self.worker().with(|state| {
             let link = state.link_for(self).ok().and_then(|key| state.core.links.get(key));
-            let lane = |tl: &'static str, ip| {
-(tl, context.device(tl, |device| matches!(device, Device::Net(interface) if Some(interface.address) == ip)))
-            };
-            let named = |tl, name: &str| (tl, context.device(tl, |device| device.name() == name));
             let lanes = match link.map(|link| link.lane.as_ref()) {
                 None => Vec::new(),
-                Some(Some(Lane::Sm(sm))) if sm.is_loopback() => {
-                    vec![lane(registry::SELF.name, None)]
-                }
-                Some(Some(Lane::Sm(sm))) if sm.copies_directly() => {
-                    vec![lane(sm.tl().name, None), lane(registry::CMA.name, None)]
-                }
-                Some(Some(Lane::Sm(sm))) => vec![lane(sm.tl().name, None)],
-                Some(Some(Lane::Rc(rc))) => {
-                    rc.ports().map(|port| named(registry::RC_VERBS.name, &port.name)).collect()
-                }
-                Some(Some(Lane::Tcp(tcp))) => vec![lane(registry::TCP.name, tcp.local_ip())],
-                Some(Some(Lane::Ud(ud))) => {
-                    vec![named(registry::UD_VERBS.name, ud.device())]
-                }
+                Some(Some(lane)) => context.lanes(lane),
                 Some(None) => {
                     let planned = self
                         .peer()
                         .and_then(|peer| link::first_route(&state.core.ports, &peer).ok());
-                    vec![lane(
+                    vec![context.lane(
                         planned.unwrap_or(registry::TCP.name),
                         self.sockets().map(|[local, _]| local.ip()),
                     )]
@@ -147,11 +162,10 @@ impl Endpoint {
         for (index, (tl, device)) in lanes.iter().enumerate() {
             writeln!(out, "#            lane[{index}]: {tl}/{device}")?;
         }
-        match rendezvous_from {
-            Some(usize::MAX) => writeln!(out, "#         rendezvous: never")?,
-            Some(size) => writeln!(out, "#         rendezvous: from {size} bytes")?,
-            None => writeln!(out, "#             failed: {}", self.status.get())?,
-        }
-        writeln!(out, "#")
+        let Some(rendezvous_from) = rendezvous_from else {
+            return writeln!(out, "#             failed: {}\n#", self.status.get());
+        };
+        writeln!(out, "#")?;
+        Protocols { lanes: &lanes, rendezvous_from }.write(out, "# ")
     }
 }

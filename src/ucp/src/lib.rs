@@ -22,6 +22,7 @@ mod link;
 mod listener;
 mod message;
 mod op;
+mod protocols;
 mod rdma;
 mod request;
 mod rma;

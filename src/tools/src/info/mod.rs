@@ -150,7 +150,7 @@ fn version(installation: &Installation, api: &Api) -> Result<Section> {
         text: format!(
             "# Library version: {library}\n# Library path: {path}\n\
              # API headers version: {headers}\n# Implementation: rucx {rucx}\n\
-             # Configured with: --enable-mt --enable-cma\n"
+             # Configured with: --enable-mt --enable-cma --with-verbs --with-rdmacm\n"
         ),
         json: json!({ "library": library, "path": path, "headers": headers, "rucx": rucx }),
     })
@@ -160,6 +160,7 @@ fn build(api: &Api) -> Section {
     let macros = [
         ("ENABLE_MT", json!(1)),
         ("ENABLE_PARAMS_CHECK", json!(1)),
+        ("HAVE_IB", json!(1)),
         ("PACKAGE_NAME", json!("rucx")),
         ("RUCX_VERSION", json!(env!("CARGO_PKG_VERSION"))),
         ("VERSION", json!(api.version())),

@@ -82,10 +82,17 @@ impl Control {
 
     /// Returns once both sides are ready.
     pub fn meet(&self) -> Result<()> {
+        self.ask()?
+    }
+
+    /// The same, where the server may refuse, which is the inner error.
+    pub fn ask(&self) -> Result<Result<()>> {
         self.send(&Message::Ready)?;
         match self.receive()? {
-            Message::Ready => Ok(()),
-            Message::Refused(why) => anyhow::bail!("the server refused: {}", why.escape_debug()),
+            Message::Ready => Ok(Ok(())),
+            Message::Refused(why) => {
+                Ok(Err(anyhow::anyhow!("the server refused: {}", why.escape_debug())))
+            }
             _ => anyhow::bail!("the other side is out of step"),
         }
     }

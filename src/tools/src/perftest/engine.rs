@@ -1,12 +1,12 @@
 //! Runs the measuring program (`benches/c/perftest`) for one test, and reads its figures.
 
 use std::{
+    env,
     io::{BufRead, BufReader},
     os::{
         fd::{AsFd, OwnedFd},
         unix::process::CommandExt,
     },
-    path::Path,
     process::{Command, Stdio},
 };
 
@@ -18,8 +18,28 @@ use nix::{
 };
 
 use super::{control::Control, plan::Test};
+use crate::install::Installation;
 
-pub const PROGRAM: &str = "libexec/rucx/perftest";
+const PROGRAM: &str = "libexec/rucx/perftest";
+
+/// The program's command, which loads this installation's library whatever else is on the path.
+fn command(installation: &Installation, test: &Test) -> Result<Command> {
+    let mut command = Command::new(installation.file(PROGRAM)?);
+    let others = env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty());
+    let path = [installation.lib_dir()].into_iter().chain(others.iter().flat_map(env::split_paths));
+    command.args(test.arguments()).env("LD_LIBRARY_PATH", env::join_paths(path)?);
+    Ok(command)
+}
+
+/// Passes `test` on if its transport can run it. That is found out before the other side waits.
+pub fn admit(installation: &Installation, test: Test) -> Result<Test> {
+    if test.kind.is_uct {
+        let trial = command(installation, &test)?.args(["ranks=1", "trial=1"]).output()?;
+        let complaint = String::from_utf8_lossy(&trial.stderr).replace("perftest: rank 0: ", "");
+        ensure!(trial.status.success(), "{}", complaint.trim_end());
+    }
+    Ok(test)
+}
 
 /// What one thread has done since it started.
 #[derive(Clone, Copy, Default)]
@@ -45,7 +65,7 @@ pub enum Role<'a> {
 /// Calls `progress` each second with a thread's number, its earlier figures and its present ones,
 /// and with `true` for its last.
 pub fn run(
-    program: &Path,
+    installation: &Installation,
     test: &Test,
     role: Role,
     mut progress: impl FnMut(usize, Figures, Figures, bool) -> Result<()>,
@@ -59,9 +79,8 @@ pub fn run(
     let cores = sysconf(SysconfVar::_NPROCESSORS_ONLN)?.unwrap_or(1);
     let crowded = i64::from(test.options.threads * sides_here) > cores;
     let socket = control.map(|control| control.0.try_clone()).transpose()?;
-    let mut command = Command::new(program);
+    let mut command = command(installation, test)?;
     command
-        .args(test.arguments())
         .arg(format!("rank={rank}"))
         .arg(format!("ranks={}", 1 + u8::from(control.is_some())))
         .arg(format!("crowded={}", u8::from(crowded)))
@@ -70,7 +89,7 @@ pub fn run(
         .stderr(if test.options.quiet { Stdio::null() } else { Stdio::inherit() });
     // SAFETY: the closure makes one system call. It keeps the program from spinning on after us.
     unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
-    let mut child = command.spawn().with_context(|| format!("cannot run {}", program.display()))?;
+    let mut child = command.spawn().with_context(|| format!("cannot run {PROGRAM}"))?;
     let mut lines = BufReader::new(child.stdout.take().context("no pipe")?);
 
     let threads = vec![Figures::default(); test.options.threads as usize];

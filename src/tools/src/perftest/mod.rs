@@ -8,7 +8,7 @@ mod options;
 mod plan;
 mod report;
 
-use std::{ffi::OsString, path::Path};
+use std::ffi::OsString;
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::{
@@ -25,9 +25,6 @@ use report::{Report, print};
 
 /// `words` is the command line that gave `options`.
 pub fn run(installation: &Installation, options: Options, words: Vec<OsString>) -> Result<()> {
-    ensure!(options.daemon.is_none(), "-g and -G: offloading to a daemon is not supported");
-    ensure!(options.management_port.is_none(), "-K: the two sides can meet over TCP only");
-    let program = installation.file(engine::PROGRAM)?;
     if !options.cpus.is_empty() {
         let mut set = CpuSet::new();
         (options.cpus.iter().try_for_each(|&cpu| set.set(cpu)))
@@ -35,47 +32,61 @@ pub fn run(installation: &Installation, options: Options, words: Vec<OsString>) 
             .with_context(|| format!("cannot run on the processors {:?}", options.cpus))?;
     }
     if options.server.is_some() || options.loopback {
-        lead(&program, &options, &plan::entries(&options, words)?)
+        lead(installation, &options, &plan::entries(&options, words)?)
     } else {
-        serve(&program, &options)
+        serve(installation, &options)
     }
 }
 
-fn lead(program: &Path, options: &Options, entries: &[Entry]) -> Result<()> {
-    let test_of = |Entry { names, words }: &Entry| {
-        let test = Options::of_words(words).and_then(Test::new);
-        if names.is_empty() { test } else { test.context(names.join("/")) }
+/// A test that cannot run here is passed over, since UCX's own batch files are full of them.
+fn lead(installation: &Installation, options: &Options, entries: &[Entry]) -> Result<()> {
+    let test_of = |entry: &Entry| {
+        engine::admit(installation, Options::of_words(&entry.words).and_then(Test::new)?)
     };
     // A mistake is found before a server is used up.
-    let first = test_of(&entries[0])?;
+    let only = options.batches.is_empty().then(|| test_of(&entries[0])).transpose()?;
     let connect = |server: &String| Control::connect(server, options.port, options.ipv6);
     let control = options.server.as_ref().map(connect).transpose()?;
     if !options.json {
-        if options.loopback && options.batches.is_empty() && !options.csv {
-            report::describe(&first, false)?;
+        if let Some(test) = only.filter(|_| options.loopback && !options.csv) {
+            report::describe(&test, false)?;
         }
         report::heading(options)?;
     }
+    let mut passed_over = 0;
     for entry in entries {
-        let test = test_of(entry)?;
+        let mut test = test_of(entry);
+        if let Some(control) = control.as_ref().filter(|_| test.is_ok()) {
+            control.send(&Message::Run(entry.words.clone()))?;
+            test = control.ask()?.and(test);
+        }
+        let test = match test {
+            Ok(test) => test,
+            Err(error) if options.batches.is_empty() => return Err(error),
+            Err(error) => {
+                if !options.quiet {
+                    eprintln!("ucx_perftest: {}: {error:#}", entry.names.join("/"));
+                }
+                passed_over += 1;
+                continue;
+            }
+        };
         let report = Report { style: options, test: &test, names: &entry.names };
         report.begin()?;
-        if let Some(control) = &control {
-            control.send(&Message::Run(entry.words.clone()))?;
-            control.meet()?;
-        }
         let role = control.as_ref().map_or(Role::Alone, Role::Client);
-        let outcome = engine::run(program, &test, role, |thread, earlier, now, last| {
+        let outcome = engine::run(installation, &test, role, |thread, earlier, now, last| {
             report.progress(thread, earlier, now, last)
         })?;
         control.as_ref().map(Control::meet).transpose()?;
         report.end(&outcome)?;
     }
-    control.map_or(Ok(()), |control| control.send(&Message::Bye))
+    control.map(|control| control.send(&Message::Bye)).transpose()?;
+    ensure!(passed_over == 0, "{passed_over} of {} tests could not run", entries.len());
+    Ok(())
 }
 
 /// Serves one client. Of the client's options, only those of the test itself have any effect.
-fn serve(program: &Path, own: &Options) -> Result<()> {
+fn serve(installation: &Installation, own: &Options) -> Result<()> {
     let say = |line: &str| if own.json { Ok(()) } else { print(line) };
     let listener = Control::listen(own.port, own.ipv6)?;
     say("Waiting for connection...")?;
@@ -93,15 +104,21 @@ fn serve(program: &Path, own: &Options) -> Result<()> {
             options.transport = own.transport.clone().or(options.transport);
             options.device = own.device.clone().or(options.device);
             (options.quiet, options.csv, options.json) = (own.quiet, own.csv, own.json);
-            Test::new(options)
+            engine::admit(installation, Test::new(options)?)
         });
-        let test =
-            test.inspect_err(|error| drop(control.send(&Message::Refused(error.to_string()))))?;
+        let test = match test {
+            Ok(test) => test,
+            Err(error) => {
+                control.send(&Message::Refused(format!("{error:#}")))?;
+                control.receive()?;
+                continue;
+            }
+        };
         if test.options.batches.is_empty() && !own.json {
             report::describe(&test, true)?;
         }
         control.meet()?;
-        engine::run(program, &test, Role::Server(&control), |_, _, _, _| Ok(()))?;
+        engine::run(installation, &test, Role::Server(&control), |_, _, _, _| Ok(()))?;
         control.meet()?;
     }
 }

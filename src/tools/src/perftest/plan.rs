@@ -53,8 +53,8 @@ fn read_batch(path: &Path) -> Result<Vec<Entry>> {
         let words: Vec<_> = words.map(OsString::from).collect();
         let options = Options::of_words(&words).with_context(|| format!("line {number}"))?;
         ensure!(
-            options.server.is_none() && options.batches.is_empty(),
-            "line {number}: expected a name, then the options of one test"
+            options.server.is_none() && options.batches.is_empty() && options.cpus.is_empty(),
+            "line {number}: expected a name, then the options of one test, without -b or -c"
         );
         entries.push(Entry { names: vec![name.into()], words });
     }
@@ -79,6 +79,8 @@ impl Test {
         if let Some(other) = options.memory.split(',').find(|memory| *memory != "host") {
             bail!("-m {other}: these tests measure host memory only");
         }
+        ensure!(options.daemon.is_none(), "-g and -G: offloading to a daemon is not supported");
+        ensure!(options.management_port.is_none(), "-K: the two sides can meet over TCP only");
         ensure!(options.accelerator.is_none(), "-a: tests in GPU kernels are not supported");
         ensure!(!kind.is_atomic() || [4, 8].contains(&size), "{name} needs -s 4 or -s 8");
         ensure!(

@@ -64,9 +64,11 @@ pub fn heading(options: &Options) -> io::Result<()> {
     ))
 }
 
-/// With its comma. Quotes keep a name in one column.
+/// With its comma. Quotes keep a name in one column, and an apostrophe from being a formula.
 fn csv_field(name: &str) -> String {
-    if name.contains([',', '"', '\n']) {
+    let guard = if name.starts_with(['=', '+', '-', '@', '\t']) { "'" } else { "" };
+    let name = format!("{guard}{name}");
+    if name.contains([',', '"', '\n', '\r']) {
         format!("\"{}\",", name.replace('"', "\"\""))
     } else {
         format!("{name},")

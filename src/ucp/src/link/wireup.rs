@@ -321,6 +321,7 @@ impl State {
                 if link.rma.deferred {
                     self.core.move_queue(key, key);
                 }
+                self.core.log_protocols(key);
                 self.core.push_out(key);
                 self.core.enlist(key);
             }

@@ -105,6 +105,7 @@ impl Worker {
             backlog: Vec::new(),
             unconfirmed: Vec::new(),
             lost_writes: Status::OK,
+            logged_protocols: Vec::new(),
             dialing: Default::default(),
             ops: Slab::default(),
             tags: Default::default(),

@@ -3,9 +3,9 @@
 //! UCX repeats most transport settings under several prefixes, so they are kept as families: each
 //! of a family's prefixes, followed by each of its names.
 
-struct Family {
-    prefixes: &'static [&'static str],
-    names: &'static str,
+pub(super) struct Family {
+    pub prefixes: &'static [&'static str],
+    pub names: &'static str,
 }
 
 const fn family(prefixes: &'static [&'static str], names: &'static str) -> Family {
@@ -13,7 +13,7 @@ const fn family(prefixes: &'static [&'static str], names: &'static str) -> Famil
 }
 
 #[rustfmt::skip]
-static FAMILIES: &[Family] = &[
+pub(super) static FAMILIES: &[Family] = &[
     // Protocols and process-wide services.
     family(&[""],
         "ACC_DEVICES ADAPTIVE_PROGRESS ADDRESS_DEBUG_INFO ADDRESS_VERSION ALLOC_PRIO \
@@ -30,7 +30,7 @@ static FAMILIES: &[Family] = &[
          MIN_RNDV_CHUNK_SIZE MODULES MODULE_DIR MODULE_LOG_LEVEL MPOOL_FIFO MULTI_LANE_MAX_RATIO \
          MULTI_PATH_RATIO NODE_LOCAL_ID NT_BUFFER_TRANSFER_MIN NUM_EPS NUM_PPN PLUGIN_PATH \
          PREFER_OFFLOAD PRINT_TRANSPORT_TABLES PROFILE_FILE PROFILE_LOG_SIZE PROFILE_MODE PROTOS \
-         PROTO_EMULATION_ENABLE PROTO_ENABLE PROTO_INDIRECT_ID PROTO_INFO PROTO_INFO_DIR \
+         PROTO_EMULATION_ENABLE PROTO_ENABLE PROTO_INDIRECT_ID PROTO_INFO_DIR \
          PROTO_OVERHEAD PROTO_REQUEST_RESET RCACHE_CHECK_PFN RCACHE_STAT_MAX \
          RCACHE_STAT_MIN RECOVERY_RETRIES REG_NONBLOCK_FALLBACK REG_NONBLOCK_MEM_TYPES \
          RESOLVE_REMOTE_EP_ID RKEY_MPOOL_MAX_MD RKEY_PTR_SEG_SIZE RMA_PPLN_ENABLE \

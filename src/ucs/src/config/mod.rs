@@ -179,15 +179,22 @@ impl Config {
     /// The settings that rucx acts on, then those without effect that are set or that clients seek.
     pub fn rows(&self) -> impl Iterator<Item = Row<'_>> {
         const NO_EFFECT: &str = "Accepted for compatibility with UCX; it has no effect.";
+        let counts = |name, value: &str| {
+            !value.is_empty() || settings::find(name).is_none_or(|setting| setting.is_list)
+        };
         let is_listed = |name| ignored::PRINTED.iter().any(|(listed, _)| name == *listed);
         let others =
             self.assignments().filter(move |(given, used)| !used && !is_listed(&given.name));
         (TABLE.iter().map(|setting| (setting.name, Some(setting.default), setting.doc)))
             .chain(ignored::PRINTED.iter().map(|&(name, default)| (name, Some(default), NO_EFFECT)))
             .chain(others.map(|(given, _)| (given.name.as_str(), None, NO_EFFECT)))
-            .map(|(name, default, doc)| Row {
+            .map(move |(name, default, doc)| Row {
                 name,
-                value: self.value(name).or(default).unwrap_or_default(),
+                value: self
+                    .value(name)
+                    .filter(|value| counts(name, value))
+                    .or(default)
+                    .unwrap_or(""),
                 default,
                 doc,
                 has_effect: doc != NO_EFFECT,

@@ -202,7 +202,8 @@ pub(super) const UD_TIMEOUT: Setting = setting(
 pub(super) const SOCKADDR_TLS_PRIORITY: Setting = setting(
     "UCX_SOCKADDR_TLS_PRIORITY",
     "rdmacm,tcp,sockcm",
-    "What clients and servers meet through, the preferred first; sockcm means tcp, and * all.",
+    "What clients and servers meet through, the preferred first; sockcm means tcp, and * all. TCP \
+          is also used, listed or not, for an address that is on no RDMA device.",
     |s, text| {
         let mut managers = Vec::new();
         for name in value::items(&text.to_ascii_lowercase()) {

@@ -31,6 +31,8 @@ pub struct Settings {
     /// At most `i32::MAX`. `None` leaves the size to the kernel.
     pub tcp_sndbuf: Option<usize>,
     pub tcp_rcvbuf: Option<usize>,
+    /// Whether to log the protocols of each new kind of link. `None` leaves it to the log level.
+    pub proto_info: Option<bool>,
     /// The bytes of unmatched eager messages that one peer may be sent.
     pub eager_budget: usize,
     /// Where sockets for peers in other network namespaces are made.
@@ -66,6 +68,7 @@ impl Default for Settings {
             tcp_keepcnt: 5,
             tcp_sndbuf: None,
             tcp_rcvbuf: None,
+            proto_info: None,
             eager_budget: 16 << 20,
             shm_dirs: vec!["/dev/shm".into(), "/tmp".into()],
             allow_ptrace: true,
@@ -84,6 +87,7 @@ pub(super) struct Setting {
     pub name: &'static str,
     /// The text that gives the value in `Settings::default`.
     pub default: &'static str,
+    /// For `ucx_info -f` and `docs/settings.md`, which `make docs` regenerates.
     pub doc: &'static str,
     /// An empty value is an empty list here; elsewhere it is the default.
     pub is_list: bool,
@@ -100,14 +104,16 @@ pub(super) static TABLE: &[Setting] = &[
     Setting {
         name: "UCX_TLS",
         default: "all",
-        doc: "The transports to use, or after ^ those to leave out.",
+        doc: "The transports to use, by name or by UCX's aliases such as `sm`, or after `^` those \
+              to leave out. `\\name` is an exact name. One that is absent only warns.",
         is_list: true,
         apply: |s, text| value::allow_list(&text.to_ascii_lowercase()).map(|list| s.tls = list),
     },
     Setting {
         name: "UCX_NET_DEVICES",
         default: "all",
-        doc: "The network interfaces and RDMA ports to use, or after ^ those to leave out.",
+        doc: "The network interfaces, and RDMA ports such as `mlx5_0:1`, to use; or after `^` \
+              those to leave out.",
         is_list: true,
         apply: |s, text| value::allow_list(text).map(|list| s.net_devices = list),
     },
@@ -128,7 +134,8 @@ pub(super) static TABLE: &[Setting] = &[
     Setting {
         name: "UCX_RNDV_THRESH",
         default: "intra:auto,inter:auto",
-        doc: "The size from which a message waits for its receive before it is sent.",
+        doc: "The size from which a message waits for its receive before it is sent. Give one \
+              size, or `intra:` for this host and `inter:` for others.",
         is_list: false,
         apply: |s, text| {
             [s.rndv_thresh_intra, s.rndv_thresh_inter] =
@@ -156,7 +163,7 @@ pub(super) static TABLE: &[Setting] = &[
     Setting {
         name: "UCX_TCP_PORT_RANGE",
         default: "0",
-        doc: "The ports that workers listen on; 0 leaves the choice to the kernel.",
+        doc: "The ports that workers listen on, such as `20000-20100`. With 0 the kernel chooses.",
         is_list: false,
         apply: |s, text| value::port_range(text).map(|range| s.tcp_port_range = range),
     },
@@ -187,7 +194,8 @@ pub(super) static TABLE: &[Setting] = &[
     Setting {
         name: "UCX_TCP_KEEPCNT",
         default: "auto",
-        doc: "The unanswered probes after which the peer is lost; inf never probes.",
+        doc: "The unanswered probes after which the peer is lost, 1 to 127; auto is 5, and inf \
+              never probes.",
         is_list: false,
         apply: |s, text| {
             // Linux refuses more than 127.
@@ -201,7 +209,7 @@ pub(super) static TABLE: &[Setting] = &[
     Setting {
         name: "UCX_TCP_SNDBUF",
         default: "auto",
-        doc: "The size of a socket's send buffer.",
+        doc: "The size of a socket's send buffer; with auto the kernel chooses.",
         is_list: false,
         apply: |s, text| socket_buffer(text).map(|size| s.tcp_sndbuf = size),
     },
@@ -222,7 +230,7 @@ pub(super) static TABLE: &[Setting] = &[
     Setting {
         name: "UCX_MEM_MMAP_HOOK_MODE",
         default: "bistro",
-        doc: "none forbids that too; reloc means the same as bistro.",
+        doc: "`none` forbids patching libc, as `UCX_MEM_EVENTS=n` does; `reloc` means `bistro`.",
         is_list: false,
         apply: |s, text| {
             match &*text.to_ascii_lowercase() {
@@ -268,7 +276,8 @@ pub(super) static TABLE: &[Setting] = &[
     Setting {
         name: LOG_LEVEL,
         default: "WARN",
-        doc: "The last level that is logged: fatal, error, warn, diag, info or debug.",
+        doc: "The last level that is logged: fatal, error, warn, diag, info or debug. UCX's \
+              trace, req, data, async, func and poll are accepted too.",
         is_list: false,
         apply: |_, text| value::level(text).map(drop),
     },
@@ -278,6 +287,22 @@ pub(super) static TABLE: &[Setting] = &[
         doc: "Where the log goes instead of stderr: stdout, or a path with %h and %p.",
         is_list: false,
         apply: |_, _| Ok(()),
+    },
+    Setting {
+        name: "UCX_PROTO_INFO",
+        default: "auto",
+        doc: "Whether a worker logs the protocol and lanes for each size, once for each kind of \
+              connection; auto does from level debug on. UCX's `used` and patterns mean `y`.",
+        is_list: false,
+        apply: |s, text| {
+            s.proto_info = if text.eq_ignore_ascii_case("auto") {
+                None
+            } else {
+                let is_pattern = text.contains(['*', '?', '[']);
+                Some(is_pattern || text.eq_ignore_ascii_case("used") || value::boolean(text)?)
+            };
+            Ok(())
+        },
     },
     Setting {
         name: WARN_UNUSED,
@@ -299,7 +324,8 @@ pub(super) static TABLE: &[Setting] = &[
     Setting {
         name: "RUCX_SHM_DIRS",
         default: "/dev/shm,/tmp",
-        doc: "The directories in which peers from other network namespaces find this process.",
+        doc: "Absolute directories in which peers from other network namespaces find this \
+              process. May be empty.",
         is_list: true,
         apply: |s, text| {
             let joins_paths = |path: &str| [":/", ";/", " /"].iter().any(|at| path.contains(at));
@@ -313,21 +339,23 @@ pub(super) static TABLE: &[Setting] = &[
     Setting {
         name: "RUCX_ALLOW_PTRACE",
         default: "y",
-        doc: "Whether, under Yama, the user's other processes may reach this one's memory.",
+        doc: "Whether, under Yama, to call `PR_SET_PTRACER_ANY` once a local peer connects. That \
+              allows cross-memory attach, and lets the user's other processes trace this one.",
         is_list: false,
         apply: |s, text| value::boolean(text).map(|allow| s.allow_ptrace = allow),
     },
     Setting {
         name: "RUCX_YIELD",
         default: "y",
-        doc: "Whether idle progress yields the processor while busy local peers outnumber the online processors.",
+        doc: "Whether, while busy local peers outnumber the online processors, every 64th idle \
+              progress call in a row yields the processor.",
         is_list: false,
         apply: |s, text| value::boolean(text).map(|yields| s.yield_when_crowded = yields),
     },
     Setting {
         name: "RUCX_TCP_STREAMS",
         default: "4",
-        doc: "The most TCP connections that large messages to another host spread over.",
+        doc: "The most TCP connections that large messages to another host spread over, 1 to 16.",
         is_list: false,
         apply: |s, text| {
             const MOST: u32 = 16;

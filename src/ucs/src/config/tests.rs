@@ -46,6 +46,7 @@ fn every_setting_reaches_its_field() {
         UCX_RCACHE_ENABLE=n
         UCX_RCACHE_MAX_REGIONS=inf
         UCX_RCACHE_MAX_SIZE=1M
+        UCX_PROTO_INFO=used
         RUCX_EAGER_BUDGET=0
         RUCX_SHM_DIRS=/a b, /c
         RUCX_ALLOW_PTRACE=off
@@ -66,6 +67,7 @@ fn every_setting_reaches_its_field() {
         tcp_keepcnt: 3,
         tcp_sndbuf: Some(3 << 19),
         tcp_rcvbuf: Some(i32::MAX as usize),
+        proto_info: Some(true),
         eager_budget: 0,
         shm_dirs: vec!["/a b".into(), "/c".into()],
         allow_ptrace: false,
@@ -213,22 +215,39 @@ fn every_bare_line_is_a_setting_that_modify_takes() {
     }
 }
 
+/// `make docs` runs this with `WRITE_DOCS` set.
 #[test]
-fn the_manual_lists_every_setting() {
-    let manual = include_str!("../../../../docs/settings.md");
-    for setting in TABLE {
+fn the_manual_is_generated_from_the_tables() {
+    const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/settings.md");
+    let reference = TABLE.iter().map(|setting| {
         let default = format!("`{}` ", setting.default).replace("`` ", "");
-        let row = format!("| `{}` | {default}|", setting.name);
-        assert!(manual.contains(&row), "docs/settings.md lacks {row}");
-    }
-    let rows = manual.lines().skip_while(|line| !line.starts_with("| Prefixes")).skip(2);
-    let listed = rows.flat_map(|row| {
-        let (prefixes, names) = row.trim_matches(['|', ' ']).split_once(" | ").unwrap();
-        let prefixes = prefixes.split(", ").map(|prefix| prefix.trim_matches('`'));
-        prefixes.flat_map(|prefix| names.split(", ").map(move |name| format!("{prefix}{name}")))
+        format!("| `{}` | {default}| {} |\n", setting.name, setting.doc)
     });
-    assert!(listed.eq(ignored::names()), "docs/settings.md differs from the ignored families");
-    assert!(TABLE.iter().all(|setting| !ignored::contains(setting.name)));
+    let families = ignored::FAMILIES.iter().map(|family| {
+        let prefixes: Vec<_> = family.prefixes.iter().map(|each| format!("`UCX_{each}`")).collect();
+        format!("| {} | {} |\n", prefixes.join(", "), family.names.replace(' ', ", "))
+    });
+    let written = std::fs::read_to_string(PATH).unwrap();
+    let mut manual = written.clone();
+    let tables: [(_, String); 2] = [
+        ("| Name | Default | Meaning |\n|---|---|---|\n", reference.collect()),
+        ("| Prefixes | Names |\n|---|---|\n", families.collect()),
+    ];
+    for (heading, rows) in tables {
+        let start = manual.find(heading).unwrap() + heading.len();
+        let old = manual[start..].split_inclusive('\n').take_while(|line| line.starts_with('|'));
+        manual.replace_range(start..start + old.map(str::len).sum::<usize>(), &rows);
+    }
+    if std::env::var_os("WRITE_DOCS").is_some() {
+        return std::fs::write(PATH, manual).unwrap();
+    }
+    assert!(written == manual, "docs/settings.md is out of date; run `make docs`");
+}
+
+#[test]
+fn an_empty_value_is_shown_as_the_default_unless_it_is_a_list() {
+    let text = printed(&survey("UCX_TLS=\nUCX_TCP_KEEPIDLE=").config, PRINT_CONFIG);
+    assert!(text.contains("UCX_TLS=\n") && text.contains("UCX_TCP_KEEPIDLE=10s\n"), "{text}");
 }
 
 proptest! {

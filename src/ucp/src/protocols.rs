@@ -1,0 +1,110 @@
+//! The tables of the protocol and lanes for each size, for `UCX_PROTO_INFO` and `ucx_info -e`.
+//! People's scripts read UCX's, so the frames and headings are the same.
+
+use std::fmt::{self, Write};
+
+use ucs::log::{self, Level};
+use uct::registry::{CMA, Device, RC_VERBS, SELF};
+
+use crate::{
+    core::Core,
+    link::{LinkKey, Role},
+};
+
+impl Core {
+    /// Logs a new link's tables if the user asked for that, unless another link had the same.
+    pub(crate) fn log_protocols(&mut self, key: LinkKey) {
+        let link = self.links.get(key).filter(|link| !matches!(link.role, Role::Rail(_)));
+        let wanted = self.context.settings.proto_info.unwrap_or(log::enabled(Level::Debug));
+        let Some(link) = link.filter(|_| wanted) else { return };
+        let lanes = link.lane.as_ref().map(|lane| self.context.lanes(lane)).unwrap_or_default();
+        let mut text = String::new();
+        let protocols = Protocols { lanes: &lanes, rendezvous_from: link.rendezvous_from };
+        if protocols.write(&mut text, "").is_ok() && !self.logged_protocols.contains(&text) {
+            text.lines().for_each(|line| log::write(Level::Info, format_args!("{line}")));
+            self.logged_protocols.push(text);
+        }
+    }
+}
+
+/// How a link carries data.
+pub(crate) struct Protocols<'a> {
+    /// Each transport with its device. The first carries the messages.
+    pub lanes: &'a [(&'static str, &'a str)],
+    pub rendezvous_from: usize,
+}
+
+/// A range of sizes, a protocol and its lanes.
+type Row = [String; 3];
+
+impl Protocols<'_> {
+    /// One table for each kind of operation. Every line starts with `margin`.
+    pub fn write(&self, out: &mut impl Write, margin: &str) -> fmt::Result {
+        let Some(&(transport, device)) = self.lanes.first() else { return Ok(()) };
+        let (first, rest) = self.lanes.split_at(1);
+        let (rendezvous, rendezvous_lanes) = match rest {
+            [(name, _)] if *name == CMA.name => ("rendezvous, one copy between processes", rest),
+            _ if transport == SELF.name => ("rendezvous, one copy", first),
+            _ if transport == RC_VERBS.name => ("rendezvous, zero-copy by RDMA", self.lanes),
+            _ => ("rendezvous, then the payload in messages", first),
+        };
+        let threshold = self.rendezvous_from;
+        let messages = if threshold == usize::MAX {
+            vec![row("0..inf", "eager", first)]
+        } else {
+            vec![
+                row(&format!("0..{}", threshold - 1), "eager", first),
+                row(&format!("{threshold}..inf"), rendezvous, rendezvous_lanes),
+            ]
+        };
+        let is_local = device == Device::Memory.name();
+        let peer = match transport {
+            _ if transport == SELF.name => "self",
+            _ if is_local => "intra-node",
+            _ => "network",
+        };
+        let access = if is_local {
+            "copy if ucp_mem_map allocated it, else messages"
+        } else if transport == RC_VERBS.name {
+            "RDMA"
+        } else {
+            "messages that the target carries out"
+        };
+        let (stream, access) = ([row("0..inf", "eager", first)], [row("0..inf", access, first)]);
+        for (title, rows) in [
+            ("tagged message by ucp_tag_send* from host memory", &messages[..]),
+            ("active message by ucp_am_send* from host memory", &messages),
+            ("stream by ucp_stream_send* from host memory", &stream),
+            ("remote memory write by ucp_put* from host memory", &access),
+            ("remote memory read by ucp_get* into host memory", &access),
+        ] {
+            table(out, margin, [peer, title], rows)?;
+        }
+        Ok(())
+    }
+}
+
+fn row(range: &str, protocol: &str, lanes: &[(&str, &str)]) -> Row {
+    let lanes: Vec<_> = lanes.iter().map(|(name, device)| format!("{name}/{device}")).collect();
+    [range.into(), protocol.into(), lanes.join(" and ")]
+}
+
+fn table(out: &mut impl Write, margin: &str, titles: [&str; 2], rows: &[Row]) -> fmt::Result {
+    let widest = |column: usize| rows.iter().map(|row| row[column].len()).fold(6, usize::max);
+    let (left, right) = (widest(0), widest(2));
+    let sides = left + right + " |  | ".len();
+    let title = titles.iter().map(|title| title.chars().count()).fold(0, usize::max);
+    let middle = widest(1).max(title.saturating_sub(sides));
+    let rule = format!("{margin}+-{0:-<left$}-+-{0:-<middle$}-+-{0:-<right$}-+", "");
+    writeln!(out, "{rule}")?;
+    for title in titles {
+        writeln!(out, "{margin}| {title:<0$} |", sides + middle)?;
+    }
+    let (range, protocol, lanes) = ("Range", "Description", "Config");
+    writeln!(out, "{rule}\n{margin}| {range:^left$} | {protocol:^middle$} | {lanes:^right$} |")?;
+    writeln!(out, "{rule}")?;
+    for [range, protocol, lanes] in rows {
+        writeln!(out, "{margin}| {range:>left$} | {protocol:<middle$} | {lanes:<right$} |")?;
+    }
+    writeln!(out, "{rule}")
+}
