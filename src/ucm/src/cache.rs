@@ -23,6 +23,10 @@ use crate::{
     sources,
 };
 
+/// A buffer is registered together with the regions that it overlaps, unless that is more than
+/// this many times its size. A first pass over an array would otherwise be quadratic.
+const MOST_JOINED: usize = 4;
+
 /// Registered pages. `R` is dropped, which deregisters them, once the cache and every user have
 /// let go. In a forked child it is not, since it is still the parent's.
 pub struct Region<R>(Arc<Registered<R>>);
@@ -87,7 +91,7 @@ struct Entry<R> {
 }
 
 struct State<R> {
-    /// Those with the same access never overlap.
+    /// Of those with the same access none lies within another, so their ends are in order too.
     entries: BTreeMap<Key, Entry<R>>,
     size: usize,
     /// Where the search for an entry to evict goes on: the clock algorithm.
@@ -120,7 +124,7 @@ impl<R> Cache<R> {
     /// A region that covers the buffer, from the cache or else from `register`. Buffers share
     /// regions only if their `access` is equal. Finding one allocates nothing.
     ///
-    /// If `register` fails, perhaps for want of lockable memory, the cache lets go of everything
+    /// If `register` fails for want of lockable memory, the cache lets go of everything
     /// and tries once more. Neither `register` nor dropping an `R` may use this cache.
     pub fn get(
         &self,
@@ -134,16 +138,15 @@ impl<R> Cache<R> {
                 .because(format_args!("{length} bytes at {address:#x} pass the end of memory"))
         })?;
         let Some(mut state) = self.current() else { return Region::new(pages, register) };
-        if let Some(entry) = state.last_overlapping(access, &pages)
-            && span(&entry.region.range(), &pages) == entry.region.range()
-        {
+        if let Some(entry) = state.covering(access, &pages) {
             entry.used = true;
             return Ok(entry.region.clone());
         }
 
-        // Neighbours often share a page, and would evict each other in turn unless joined.
-        let joined = state.remove_overlapping(access, &pages);
-        let wanted = if joined.len() <= self.max_size { joined } else { pages.clone() };
+        let joined = state.overlapping(access, &pages).fold(pages.clone(), |a, b| span(&a, &b));
+        let longest = pages.len().saturating_mul(MOST_JOINED).min(self.max_size);
+        let wanted = if joined.len() <= longest { joined } else { pages.clone() };
+        state.remove_overlapping(access, &wanted, |old| span(old, &wanted) == wanted);
         let keep = wanted.len() <= self.max_size;
         while keep
             && (state.entries.len() >= self.max_regions
@@ -152,10 +155,12 @@ impl<R> Cache<R> {
             state.evict();
         }
         let region = Region::new(wanted.clone(), &mut register).or_else(|error| {
-            if state.entries.is_empty() && wanted == pages {
+            let makes_room = error.status() == Status::NO_MEMORY && !state.entries.is_empty();
+            if makes_room {
+                state.clear();
+            } else if wanted == pages {
                 return Err(error);
             }
-            state.clear();
             Region::new(pages, register)
         })?;
         if keep {
@@ -205,7 +210,7 @@ impl<R> Cache<R> {
     }
 
     fn listen(&self, state: &mut State<R>) -> Result<()> {
-        sources::require(Kinds::UNMAPPED)?;
+        sources::insist(Kinds::UNMAPPED)?;
         if state.subscription.is_none() {
             let inbox = self.unmapped.clone();
             state.subscription = Some(crate::subscribe(Kinds::UNMAPPED, 0, move |event| {
@@ -228,25 +233,31 @@ impl<R> Drop for Cache<R> {
 }
 
 impl<R> State<R> {
-    fn last_overlapping(&mut self, access: u32, range: &Range<usize>) -> Option<&mut Entry<R>> {
-        let (key, entry) = self.entries.range_mut(..(access, range.end)).next_back()?;
-        (key.0 == access && entry.region.range().end > range.start).then_some(entry)
+    fn covering(&mut self, access: u32, range: &Range<usize>) -> Option<&mut Entry<R>> {
+        let (key, entry) = self.entries.range_mut(..=(access, range.start)).next_back()?;
+        (key.0 == access && entry.region.range().end >= range.end).then_some(entry)
     }
 
-    /// Returns `range`, widened by all that was removed.
-    fn remove_overlapping(&mut self, access: u32, range: &Range<usize>) -> Range<usize> {
-        let mut joined = range.clone();
-        while let Some(old) = self.last_overlapping(access, range).map(|old| old.region.range()) {
-            self.remove((access, old.start));
-            joined = span(&joined, &old);
-        }
-        joined
+    fn overlapping(&self, access: u32, range: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let (start, before_end) =
+            (range.start, self.entries.range((access, 0)..(access, range.end)));
+        before_end.rev().map(|(_, old)| old.region.range()).take_while(move |old| old.end > start)
+    }
+
+    fn remove_overlapping(
+        &mut self,
+        access: u32,
+        range: &Range<usize>,
+        unwanted: impl Fn(&Range<usize>) -> bool,
+    ) {
+        let doomed = Vec::from_iter(self.overlapping(access, range).filter(unwanted));
+        doomed.into_iter().for_each(|old| self.remove((access, old.start)));
     }
 
     fn invalidate(&mut self, range: &Range<usize>) {
         let mut next = Some(0);
         while let Some((&(access, _), _)) = next.and_then(|n| self.entries.range((n, 0)..).next()) {
-            self.remove_overlapping(access, range);
+            self.remove_overlapping(access, range, |_| true);
             next = access.checked_add(1);
         }
     }

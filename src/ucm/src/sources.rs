@@ -30,6 +30,16 @@ pub fn require(kinds: Kinds) -> Result<()> {
     if external().contains(kinds) || hooks::in_place() { Ok(()) } else { hooks::install() }
 }
 
+/// The same, but takes a promise only where libc cannot be hooked. Open MPI stops reporting at
+/// `MPI_Finalize` without withdrawing its own.
+pub(crate) fn insist(kinds: Kinds) -> Result<()> {
+    let promised = external().contains(kinds);
+    if hooks::in_place() || promised && hooks::has_failed() {
+        return Ok(());
+    }
+    hooks::install().or_else(|error| if promised { Ok(()) } else { Err(error) })
+}
+
 /// The kinds that a handler waits for and nothing reports.
 pub fn missed() -> Kinds {
     if hooks::repair() { Kinds::empty() } else { events::wanted() - external() }

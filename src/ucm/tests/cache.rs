@@ -198,6 +198,46 @@ fn buffers_that_share_a_page_are_registered_together() {
 }
 
 #[test]
+fn a_first_pass_over_an_array_registers_a_few_times_its_size() {
+    let _turn = TURN.lock();
+    let (device, array) = (Device::roomy(), map(0, 801));
+    let pass = || (0..200).map(|piece| device.get(array + piece * 4 * PAGE, 5).range().len());
+    assert!(pass().all(|length| length <= 4 * 5 * PAGE));
+    let made = device.made();
+    assert_eq!(pass().count(), made);
+    assert_eq!(device.made(), made);
+    map(array + 16 * PAGE, 1);
+    assert_eq!(pass().count(), 200);
+    assert!(device.made() > made);
+}
+
+#[test]
+fn a_buffer_that_cannot_be_registered_leaves_the_others() {
+    let _turn = TURN.lock();
+    let (device, buffer) = (Device::roomy(), map(0, 3));
+    device.get(buffer, 1);
+    let refuse = |_| Err(Status::INVALID_ADDR.because("a device's mapping"));
+    assert!(device.cache.get(buffer + 2 * PAGE, 1, 1, refuse).is_err());
+    assert_eq!(device.regions(), 1);
+}
+
+/// In a process of its own, since hooks once installed stay.
+#[test]
+fn a_promise_that_is_not_kept_does_no_harm() {
+    const NAME: &str = "a_promise_that_is_not_kept_does_no_harm";
+    let _turn = TURN.lock();
+    if std::env::var_os(NAME).is_none() {
+        let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+        return assert!(again.arg(NAME).env(NAME, "1").output().unwrap().status.success());
+    }
+    ucm::set_external(Kinds::UNMAPPED, true);
+    let (device, buffer) = (Device::roomy(), map(0, 1));
+    device.get(buffer, 1);
+    device.get(map(buffer, 1), 1);
+    assert_eq!(device.made(), 2);
+}
+
+#[test]
 fn a_region_in_use_outlives_its_invalidation() {
     let _turn = TURN.lock();
     let (device, buffer) = (Device::roomy(), map(0, 1));

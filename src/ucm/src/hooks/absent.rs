@@ -13,3 +13,7 @@ pub fn repair() -> bool {
 pub fn install() -> Result<()> {
     Err(Status::UNSUPPORTED.because("memory hooks exist only for glibc on x86-64"))
 }
+
+pub fn has_failed() -> bool {
+    true
+}

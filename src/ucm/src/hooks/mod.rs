@@ -40,6 +40,10 @@ pub fn repair() -> bool {
     TESTED.get().is_some() && (in_place() || install().is_ok())
 }
 
+pub fn has_failed() -> bool {
+    FAILURE.get().is_some()
+}
+
 /// A failure is final.
 pub fn install() -> Result<()> {
     if FAILURE.get().is_none()
