@@ -87,6 +87,14 @@ def test_a_client_logs_at_its_own_level(library, services):
     assert 1000 < cut.count("x") < 3000
 
 
+def test_each_line_is_logged_and_a_fatal_message_does_not_return(library, services):
+    result = run(["sh", "-c", '"$@"; echo "status $?"', "-", *library.command(services, "fatal")])
+    assert re.findall(r"(?m) (one|two)$", result.output) == ["one", "two"]
+    assert "the end" in result.output
+    assert "returned" not in result.output
+    assert "status 134" in result.output
+
+
 def test_reported_memory_events_reach_handlers_in_order(library, services):
     assert run(library.command(services, "events")).stdout.splitlines() == [
         "late map 1",

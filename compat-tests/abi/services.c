@@ -32,6 +32,15 @@ static void write_log(void)
     ucs_log_component(UCS_LOG_LEVEL_ERROR, &component, "%s", long_text);
 }
 
+static void write_fatal(void)
+{
+    ucs_log_component_config_t component = {UCS_LOG_LEVEL_WARN, "CLIENT", "*"};
+
+    ucs_log_component(UCS_LOG_LEVEL_WARN, &component, "one\ntwo");
+    ucs_log_component(UCS_LOG_LEVEL_FATAL, &component, "the end");
+    puts("returned");
+}
+
 static char region[64];
 
 static void on_event(ucm_event_type_t type, ucm_event_t *event, void *name)
@@ -70,6 +79,7 @@ int main(int argc, char **argv)
     } checks[] = {
         {"names", print_names},
         {"log", write_log},
+        {"fatal", write_fatal},
         {"events", dispatch_events},
     };
 

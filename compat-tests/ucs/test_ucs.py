@@ -32,6 +32,10 @@ def test_utilities(agreed, check):
     assert agreed("utilities.c", check)
 
 
+def test_minus_one_is_the_largest_count(agreed):
+    assert "LIB_T_COUNT=inf\n" in agreed("tables.c", CONFIG, env={"LIB_T_COUNT": -1})
+
+
 def test_defaults(agreed):
     output = agreed("tables.c", CONFIG, "list")
     assert "LIB_T_DEPTH=inf\n" in output

@@ -28,5 +28,5 @@ pub unsafe extern "C" fn ucs_async_context_create(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucs_async_context_destroy(context: *mut ucs_async_context_t) {
     // SAFETY: as the caller vouches.
-    drop(unsafe { Box::from_raw(context.cast::<ucs_async_mode_t>()) });
+    unsafe { free_boxed(context.cast::<ucs_async_mode_t>()) };
 }

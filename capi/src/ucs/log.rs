@@ -23,7 +23,8 @@ pub static mut ucs_log_level_names: [*const c_char; 14] = [
     c"PRINT".as_ptr(),
 ];
 
-/// The second half of `ucs_log_dispatch`. A client has checked its own level already.
+/// The second half of `ucs_log_dispatch`. A client has checked its own level already, and does
+/// not expect a fatal message to return.
 pub(super) unsafe extern "C" fn write(
     file: *const c_char,
     line: c_uint,
@@ -48,7 +49,12 @@ pub(super) unsafe extern "C" fn write(
         let name = String::from_utf8_lossy(name.split(|&c| c == 0).next().unwrap_or_default());
         // UCS_LOG_LEVEL_PRINT lies outside the scale.
         let level = *Level::ALL.get(level as usize).unwrap_or(&Level::Info);
-        log::write(level, format_args!("{name} {file}:{line}: {message}"));
+        for part in message.trim_end_matches('\n').split('\n') {
+            log::write(level, format_args!("{name} {file}:{line}: {part}"));
+        }
+        if level == Level::Fatal {
+            std::process::abort();
+        }
         Ok(())
     })
 }

@@ -72,3 +72,14 @@ unsafe fn put(buffer: *mut c_char, size: usize, text: impl AsRef<[u8]>) -> *mut 
     }
     buffer
 }
+
+/// A client's error path may clean up a struct that is still zeroed.
+///
+/// # Safety
+/// `boxed` is null or came from a `Box`, and is not used again.
+unsafe fn free_boxed<T>(boxed: *mut T) {
+    if !boxed.is_null() {
+        // SAFETY: as the caller vouches.
+        drop(unsafe { Box::from_raw(boxed) });
+    }
+}

@@ -42,7 +42,7 @@ pub unsafe extern "C" fn ucs_pgtable_init(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucs_pgtable_cleanup(pgtable: *mut ucs_pgtable_t) {
     // SAFETY: as the caller vouches.
-    drop(unsafe { Box::from_raw(regions(pgtable)) });
+    unsafe { free_boxed(mem::take(&mut (*pgtable).root.value) as *mut Regions) };
 }
 
 /// Adds a region, which must not change or move until it is removed. One that overlaps another is

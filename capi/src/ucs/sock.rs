@@ -74,8 +74,8 @@ pub unsafe extern "C" fn ucs_sockaddr_set_inaddr_any(
 ) -> ucs_status_t {
     // SAFETY: as the caller vouches.
     guard("ucs_sockaddr_set_inaddr_any", || unsafe {
-        (*addr).sa_family = af;
-        let old = read(addr)?;
+        let before = std::mem::replace(&mut (*addr).sa_family, af);
+        let old = read(addr).inspect_err(|_| (*addr).sa_family = before)?;
         let any =
             if old.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
         Ok(write(addr, SocketAddr::new(any, old.port())))

@@ -19,7 +19,7 @@ pub unsafe extern "C" fn ucs_string_set_init(sset: *mut ucs_string_set_t) {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucs_string_set_cleanup(sset: *mut ucs_string_set_t) {
     // SAFETY: as the caller vouches.
-    drop(unsafe { Box::from_raw((*sset).keys.cast::<Strings>()) });
+    unsafe { free_boxed(std::mem::take(&mut (*sset).keys).cast::<Strings>()) };
 }
 
 /// Adds a copy of `text`, unless the set has it.

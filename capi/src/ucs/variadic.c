@@ -3,7 +3,6 @@
 #define _GNU_SOURCE
 #include <stdarg.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #pragma GCC visibility push(hidden)
@@ -42,7 +41,6 @@ void rucx_fatal_error_format(const char *file, unsigned line, const char *functi
     (void)function;
     WITH_ARGUMENTS(vsnprintf(message, sizeof(message), format, arguments));
     rucx_log_write(file, line, LEVEL_FATAL, NULL, message);
-    abort();
 }
 
 void rucx_snprintf_safe(char *buffer, size_t size, const char *format, ...)

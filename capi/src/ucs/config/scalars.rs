@@ -82,7 +82,7 @@ pub unsafe extern "C" fn ucs_config_sscanf_uint(
 ) -> c_int {
     // SAFETY: as the caller vouches.
     unsafe {
-        read(buf, dest, |text| match text.eq_ignore_ascii_case("inf") {
+        read(buf, dest, |text| match text.eq_ignore_ascii_case("inf") || text == "-1" {
             true => Some(c_uint::MAX),
             false => number(text)?.try_into().ok(),
         })
