@@ -2,7 +2,7 @@
 
 fn main() {
     println!("cargo::rerun-if-changed=src/ucs/variadic.c");
-    cc::Build::new().file("src/ucs/variadic.c").compile("shim");
+    cc::Build::new().file("src/ucs/variadic.c").warnings_into_errors(true).compile("shim");
 
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,librucx.so.0");
     // Open MPI unloads its UCX components, and the service thread must keep its code.

@@ -67,7 +67,7 @@ class CaseRunner:
     ) -> Result:
         deadline = int(30 * Process.slowdown)
         if library.valgrind:
-            options += ("rounds=3",)
+            options += ("rounds=3", "trips=2000")
         command = library.command(
             self.build(topic), case, f"library={library.name}", f"deadline={deadline}", *options
         )

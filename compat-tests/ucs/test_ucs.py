@@ -33,7 +33,7 @@ def test_utilities(agreed, check):
 
 
 def test_minus_one_is_the_largest_count(agreed):
-    assert "LIB_T_COUNT=inf\n" in agreed("tables.c", CONFIG, env={"LIB_T_COUNT": -1})
+    assert f"LIB_T_COUNT={2**64 - 1}\n" in agreed("tables.c", CONFIG, env={"LIB_T_COUNT": -1})
 
 
 def test_defaults(agreed):

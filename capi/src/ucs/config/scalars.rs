@@ -13,8 +13,9 @@ fn switch_or(text: &str, words: &[&str], value: c_uint) -> Option<c_uint> {
     words.iter().any(|word| word.eq_ignore_ascii_case(text)).then_some(value).or(switch(text))
 }
 
+/// People write -1 for no limit, which C's `%lu` takes.
 fn number(text: &str) -> Option<usize> {
-    text.trim().parse().ok()
+    if text.trim() == "-1" { Some(usize::MAX) } else { text.trim().parse().ok() }
 }
 
 fn word(words: &[impl AsRef<str>], index: c_uint) -> String {
