@@ -75,8 +75,33 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
     // SAFETY: as in `tag_send_in_full`.
     unsafe {
         if let Some((_, bytes)) = Params::plain_bytes(param, buffer, count)
-            && let Some(ep) = peek(ep)
-            && ep.tag_send_short(tag, bytes)
+            && let Some(endpoint) = peek(ep)
+        {
+            if endpoint.tag_send_short(tag, bytes) {
+                return ptr::null_mut();
+            }
+            if endpoint.has_adapter() {
+                return tag_send_by_adapter(ep, buffer, count, tag, param, bytes.len());
+            }
+        }
+        tag_send_in_full(ep, buffer, count, tag, param)
+    }
+}
+
+/// The parameters have been found to name `length` plain bytes.
+#[inline(never)]
+unsafe extern "C" fn tag_send_by_adapter(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: *const ucp_request_param_t,
+    length: usize,
+) -> ucs_status_ptr_t {
+    // SAFETY: as in `tag_send_in_full`; a plain buffer is not null.
+    unsafe {
+        if (*ep.cast::<Endpoint>())
+            .tag_send_inline(tag, std::slice::from_raw_parts(buffer.cast(), length))
         {
             return ptr::null_mut();
         }

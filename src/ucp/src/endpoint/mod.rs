@@ -90,6 +90,8 @@ pub struct Endpoint {
     pub(crate) link: Cell<LinkKey>,
     /// The ring of its link, once it has sent there.
     shortcut: Cell<Option<Shortcut>>,
+    /// Set once a worker that needs no lock has found an RC lane behind it.
+    has_adapter: Cell<bool>,
     /// Whether its worker needs no lock.
     pub(crate) lockless: bool,
     pub(crate) key: EpKey,
@@ -224,6 +226,12 @@ impl Endpoint {
         shortcut.send(header.id, word, prefix, payload)
     }
 
+    /// Whether the quickest ways for RDMA are worth trying.
+    #[inline(always)]
+    pub fn has_adapter(&self) -> bool {
+        self.has_adapter.get()
+    }
+
     /// Tries an operation that needs no request on the endpoint's link.
     #[inline(always)]
     pub(crate) fn at_once(&self, call: &Call, send: impl FnOnce(&mut link::Link) -> bool) -> bool {
@@ -235,6 +243,8 @@ impl Endpoint {
         let Some(link) = state.core.links.get_mut(self.link.get()) else { return false };
         if let Some(Lane::Sm(lane)) = &link.lane {
             self.shortcut.set(self.shortcut.take().or_else(|| Some(lane.shortcut())));
+        } else if self.lockless && matches!(link.lane, Some(Lane::Rc(_))) {
+            self.has_adapter.set(true);
         }
         send(link)
     }

@@ -92,6 +92,7 @@ impl Endpoints {
             worker,
             link: LinkKey::NONE.into(),
             shortcut: None.into(),
+            has_adapter: false.into(),
             // SAFETY: a worker outlives its table.
             lockless: unsafe { worker.as_ref() }.is_lockless(),
             key,

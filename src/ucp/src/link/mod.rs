@@ -42,7 +42,7 @@ pub(crate) struct Link {
     /// `None` while the connection is being made.
     pub lane: Option<Lane>,
     /// Whether the lane is up and nothing waits to go before a new message.
-    clear: bool,
+    pub clear: bool,
     pub rendezvous_from: usize,
     /// The bytes of eager messages that the peer will still hold for us.
     pub credit: usize,

@@ -7,7 +7,10 @@ use std::ptr;
 use ucs::Status;
 use uct::{
     Lane,
-    ib::rc::{Action, Local, Remote, SEGMENT, Work},
+    ib::{
+        rc::{Action, Local, Remote, SEGMENT, Work},
+        sys,
+    },
 };
 
 use super::{Adapters, Keys, Pins, Posted, Purpose};
@@ -44,8 +47,15 @@ impl Core {
             Access::Put(buffer) => (Action::Write(at), buffer, Adapters::SOURCE),
             Access::Get(buffer) => (Action::Read(at), buffer, Adapters::TARGET),
             Access::Atomic(atomic, result) => {
-                let action =
-                    Action::Atomic(atomic.for_adapter().filter(|_| device.takes_atomics)?, at);
+                let action = Action::Atomic(
+                    atomic.for_adapter().filter(|_| {
+                        device.takes_atomics
+                            && lane.ports().take(1).all(|port| {
+                                port.domain.context.limits.atomic_cap != sys::ATOMIC_NONE
+                            })
+                    })?,
+                    at,
+                );
                 let local = Local::word(result.map_or(ptr::null_mut(), |result| result.place()));
                 return Some(Plan {
                     work: Work { action, local, fenced: false, token: None },

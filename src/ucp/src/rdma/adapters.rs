@@ -62,6 +62,11 @@ impl Adapters {
         !self.devices.is_empty()
     }
 
+    /// Lets go of the pages of buffers that have been unmapped.
+    pub fn sweep(&self) {
+        self.devices.iter().for_each(|(_, cache)| cache.sweep());
+    }
+
     /// Registers a buffer with the device of each of `ports`. `None` if it is better copied, or has to be.
     pub fn pin<'a>(
         &self,

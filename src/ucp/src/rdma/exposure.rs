@@ -90,6 +90,7 @@ impl Adapters {
     /// # Safety
     /// Peers may access `extent` as its rights say, until [`Exposure::close`].
     pub unsafe fn expose(&self, Extent { base, length, rights }: Extent) -> Exposure {
+        self.sweep();
         let (mut exposure, mode) = (Exposure::default(), self.settings.rdma.atomic_mode);
         let devices = self.devices.iter().filter(|_| length > 0 && (rights.read || rights.write));
         for (index, (port, _)) in devices.enumerate().take(MAX_DEVICES) {

@@ -1,6 +1,7 @@
 //! Sending a tagged message, and cancelling a tagged request.
 
 use ucs::Status;
+use uct::Lane;
 
 use super::UNCOUNTED;
 use crate::{
@@ -8,7 +9,7 @@ use crate::{
     core::Core,
     endpoint::EpKey,
     link::{Body, Entry, Link, LinkKey, Outgoing},
-    message::Message,
+    message::{Message, TAG},
     op::{OpKey, OpKind},
     request::{Request, Whereabouts},
 };
@@ -36,6 +37,13 @@ impl Link {
         sent
     }
 
+    #[inline(always)]
+    fn send_tag_inline(&self, tag: u64, bytes: &[u8]) -> Option<()> {
+        let Some(Lane::Rc(lane)) = &self.lane else { return None };
+        let is_eager = self.clear && bytes.len() < self.rendezvous_from && bytes.len() <= UNCOUNTED;
+        (is_eager && lane.send_inline(TAG, tag.to_le_bytes(), bytes)).then_some(())
+    }
+
     pub(crate) fn refund(&mut self, length: usize) {
         if length > UNCOUNTED {
             self.credit = self.credit.saturating_add(length);
@@ -48,6 +56,19 @@ impl Endpoint {
     #[inline(always)]
     pub fn tag_send_short(&self, tag: u64, bytes: &[u8]) -> bool {
         self.send_by_shortcut(Message::Tag { tag }, &[], bytes)
+    }
+
+    /// The same for a peer behind an RDMA adapter, if [`Self::has_adapter`].
+    #[inline(always)]
+    pub fn tag_send_inline(&self, tag: u64, bytes: &[u8]) -> bool {
+        // SAFETY: that calls no user code.
+        unsafe {
+            self.worker().briefly(
+                #[inline(always)]
+                |state| state.core.links.get(self.link.get())?.send_tag_inline(tag, bytes),
+            )
+        }
+        .is_some()
     }
 
     /// Sends `bytes` at once, with no request, if they are few and the lane has room.

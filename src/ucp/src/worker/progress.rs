@@ -3,7 +3,11 @@
 use std::time::Duration;
 
 use ucs::lock::{Guard, WorkerLock};
-use uct::{Event, Iface, sm::Tap};
+use uct::{
+    Event, Iface,
+    ib::rc::{RcPoller, Whole},
+    sm::Tap,
+};
 
 use super::{State, Worker};
 use crate::{
@@ -25,15 +29,16 @@ impl Worker {
     /// Does what can be done without waiting, and counts it.
     #[inline(always)]
     pub fn progress(&self) -> u32 {
-        let busy_rings_if_idle = |state: &mut State| {
-            let is_idle = state.ifaces.sm.is_idle()
-                && state.core.completions.upcalls.is_empty()
-                && !self.has_more_than_rings(state);
-            is_idle.then(|| state.ifaces.sm.busy_rings())
-        };
         // SAFETY: that calls no user code.
-        let Some(rings) = (unsafe { self.briefly(busy_rings_if_idle) }) else {
-            return self.progress_rings();
+        let rings = match unsafe {
+            self.briefly(
+                #[inline(always)]
+                |state| self.look_around(state),
+            )
+        } {
+            None => return self.progress_rings(),
+            Some(None) => return self.progress_rc(),
+            Some(Some(rings)) => rings,
         };
         let calls = self.idle_calls.get();
         if self.count_idle_call(calls, rings) {
@@ -54,9 +59,23 @@ impl Worker {
         yields
     }
 
+    /// `None` if there may be work, else how many rings are polled. A worker that has adapters
+    /// gives `Some(None)` without looking.
     #[inline(always)]
-    fn has_more_than_rings(&self, state: &State) -> bool {
-        state.ifaces.ib.active || self.has_work_besides_adapters(state)
+    fn look_around(&self, state: &mut State) -> Option<Option<usize>> {
+        if state.ifaces.ib.active {
+            return Some(None);
+        }
+        if state.ifaces.sm.is_idle() && self.is_quiet(state) {
+            Some(Some(state.ifaces.sm.busy_rings()))
+        } else {
+            None
+        }
+    }
+
+    #[inline(always)]
+    fn is_quiet(&self, state: &State) -> bool {
+        state.core.completions.upcalls.is_empty() && !self.has_work_besides_adapters(state)
     }
 
     #[inline(always)]
@@ -204,17 +223,47 @@ impl Worker {
         }
     }
 
-    /// As [`Self::drain`], with a tagged message's shortest way to its callback.
+    /// The quickest way for a worker that needs no lock, when only RC may have something for it.
+    #[inline(never)]
+    fn progress_rc(&self) -> u32 {
+        // SAFETY: that calls no user code.
+        match unsafe {
+            self.briefly(
+                #[inline(always)]
+                |state| self.is_rc_idle(state),
+            )
+        } {
+            None => self.progress_rings(),
+            Some(true) => 0,
+            Some(false) => self.take_from_rc(),
+        }
+    }
+
+    /// `None` if there may be other work.
     #[inline(always)]
-    fn drain_adapters(&self) -> u32 {
-        let mut count = 0;
-        while count < BUDGET {
+    fn is_rc_idle(&self, state: &mut State) -> Option<bool> {
+        let sm = &mut state.ifaces.sm;
+        if sm.has_peers() && (!sm.is_idle() || sm.busy_rings() > self.crowd)
+            || !self.is_quiet(state)
+        {
+            return None;
+        }
+        Some(state.ifaces.ib.rc_alone()?.is_idle())
+    }
+
+    /// Takes whole messages all the way to their callbacks.
+    #[inline(always)]
+    fn take_from_rc(&self) -> u32 {
+        for count in 0..BUDGET {
             let mut state = self.state();
             let State { core, ifaces } = &mut *state;
-            let Some(event) = ifaces.ib.poll(core) else { break };
-            count += 1;
-            if let Event::Message { cookie, id: TAG, data, remaining: 0 } = event
-                && core.completions.upcalls.is_empty()
+            let rc = ifaces.ib.rc_alone().filter(|_| core.completions.upcalls.is_empty());
+            let Some(Whole { cookie, id, data, is_last }) = rc.and_then(RcPoller::poll_whole)
+            else {
+                drop(state);
+                return count + self.progress_adapters();
+            };
+            if id == TAG
                 && let Some((Message::Tag { tag }, bytes)) = Message::decode(TAG, data)
                 && let Some(request) = core.deliver_fresh(|| LinkKey::from_bits(cookie), tag, bytes)
             {
@@ -222,17 +271,23 @@ impl Worker {
                 drop(state);
                 self.succeed(request, info);
             } else {
-                core.on_event(event);
+                core.on_event(Event::Message { cookie, id, data, remaining: 0 });
                 drop(state);
-                count += self.make_upcalls();
+                self.make_upcalls();
+            }
+            if is_last {
+                return count + 1;
             }
         }
-        count
+        BUDGET
     }
 
     #[inline(never)]
     fn progress_adapters(&self) -> u32 {
-        let count = self.drain_adapters();
+        let count = self.drain(BUDGET, |state| (&mut state.ifaces.ib, &mut state.core));
+        if count == 0 {
+            self.context.adapters.sweep();
+        }
         let state = self.state();
         if !self.has_work_besides_adapters(&state) && state.core.completions.upcalls.is_empty() {
             return count;

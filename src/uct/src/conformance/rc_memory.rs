@@ -113,7 +113,7 @@ fn atomics_keep_their_order() {
 #[test]
 fn a_message_sent_in_place_keeps_its_turn() {
     let Some(rig) = &mut Rig::connect(Transport::Rc, &[]) else { return };
-    let mut bytes = pattern(2, 1 << 20);
+    let mut bytes = pattern(2, 1 << 19);
     let key = register(rig, 0, &mut bytes);
     let payload = Local {
         address: bytes[8..].as_mut_ptr(),

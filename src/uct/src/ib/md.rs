@@ -142,10 +142,15 @@ impl IbPort {
         Some(fs::read_to_string(path).ok()?.trim_end().to_owned())
     }
 
-    /// Whether the adapter hangs on another NUMA node than the one that this thread runs on.
-    fn is_far(&self) -> bool {
-        let node = self.read("../../device/numa_node").and_then(|node| node.parse::<u32>().ok());
-        node.is_some_and(|node| node != host::numa_node())
+    /// How far the adapter's NUMA node is from the one that this thread runs on, if the kernel knows.
+    fn distance(&self) -> Option<u32> {
+        let node = self.read("../../device/numa_node")?.parse().ok()?;
+        let distances = fs::read_to_string(format!(
+            "/sys/devices/system/node/node{}/distance",
+            host::numa_node()
+        ))
+        .ok()?;
+        distances.split_whitespace().nth(node)?.parse().ok()
     }
 }
 
@@ -162,7 +167,8 @@ pub fn is_present() -> bool {
     })
 }
 
-/// The active ports, nearest and then fastest first. A device that cannot be opened is left out.
+/// The active ports, nearest and then fastest first, but those under half the best speed last. A
+/// device that cannot be opened is left out.
 pub fn query_devices() -> Result<Vec<Device>> {
     let mut ports = Vec::new();
     if is_present() {
@@ -171,6 +177,9 @@ pub fn query_devices() -> Result<Vec<Device>> {
             Err(error) => ucs::warn_once!("an RDMA device is left out: {error}"),
         })?;
     }
-    ports.sort_by_cached_key(|port| (port.is_far(), Reverse(port.megabits), port.name.clone()));
+    let best = ports.iter().map(|port| port.megabits).max().unwrap_or(0);
+    ports.sort_by_cached_key(|port| {
+        (port.megabits < best / 2, port.distance(), Reverse(port.megabits), port.name.clone())
+    });
     Ok(ports.into_iter().map(|port| Device::Ib(Arc::new(port))).collect())
 }

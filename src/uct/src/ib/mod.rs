@@ -64,6 +64,16 @@ impl Ifaces {
         self.ud.as_mut().expect("it made the connection").attach(connection, cookie)
     }
 
+    /// RC's poller, if no other transport has peers. It has quicker ways than [`Iface::poll`].
+    #[inline(always)]
+    pub fn rc_alone(&mut self) -> Option<&mut rc::RcPoller> {
+        if self.ud.as_ref().is_some_and(|ud| ud.has_peers()) {
+            None
+        } else {
+            self.rc.as_deref_mut()
+        }
+    }
+
     /// Turns readable at a completion after [`Iface::arm`]. Present if a transport is open and the
     /// worker may sleep.
     pub fn event_fd(&self) -> Option<BorrowedFd<'_>> {

@@ -62,6 +62,7 @@ impl<T> Drop for Owned<T> {
 }
 
 /// The result of a call that returns an error number, or in old versions -1.
+#[inline(always)]
 pub(super) fn checked(code: c_int) -> io::Result<()> {
     match code {
         0 => Ok(()),

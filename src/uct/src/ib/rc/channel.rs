@@ -78,7 +78,22 @@ impl Rail {
     /// Whether any one request can be posted.
     #[inline(always)]
     pub fn has_room(&self) -> bool {
-        self.room.get() > 0 && self.station.signals.get() > 0
+        self.room.get() > 0 && self.station.room.get() > 0
+    }
+
+    /// Whether it may take a send buffer. The last quarter is for pairs that wait for nothing, so
+    /// that peers which have stalled cannot hold them all.
+    pub fn has_buffer(&self) -> bool {
+        let kept = if self.signalled.borrow().is_empty() {
+            0
+        } else {
+            self.station.iface.buffers().tx.count / 4
+        };
+        self.station.free.borrow().len() > kept as usize
+    }
+
+    pub fn take_buffer(&self) -> Option<u32> {
+        self.has_buffer().then(|| self.station.free.borrow_mut().pop())?
     }
 
     /// Posts a request for which there is room, and signals it if it has a `signal` or its turn has come.
@@ -88,14 +103,21 @@ impl Rail {
     #[inline(always)]
     pub unsafe fn post(&self, request: &mut SendWr, signal: Option<Signal>) {
         self.room.update(|room| room - 1);
-        if signal.is_some() || self.quiet.get() == 0 {
+        self.station.room.update(|room| room - 1);
+        // Quiet pairs keep the room of their last requests, and so get only half of the port's.
+        if signal.is_some()
+            || self.quiet.get() == 0
+            || self.station.room.get() < self.station.scarce
+        {
             request.send_flags |= sys::SEND_SIGNALED;
             self.expect(signal.unwrap_or(Signal::PLAIN));
         } else {
             self.quiet.update(|quiet| quiet - 1);
         }
-        // SAFETY: as the caller vouches.
-        if self.qp.borrow().as_ref().is_none_or(|qp| unsafe { qp.post_send(request) }.is_err()) {
+        let posted =
+        // SAFETY: as the caller vouches; and only `destroy` changes the cell, which no post reaches.
+        unsafe { matches!(&*self.qp.as_ptr(), Some(qp) if qp.post_send(request).is_ok()) };
+        if !posted {
             self.fail();
         }
     }
@@ -103,13 +125,12 @@ impl Rail {
     #[inline(never)]
     fn expect(&self, mut signal: Signal) {
         signal.requests = self.period - self.quiet.replace(self.period) + 1;
-        self.station.signals.update(|signals| signals - 1);
         self.signalled.borrow_mut().push_back(signal);
     }
 
     /// Gives back what a signalled request held.
     pub fn release(&self, signal: &Signal) {
-        self.station.signals.update(|signals| signals + 1);
+        self.station.room.update(|room| room + signal.requests);
         self.station.free.borrow_mut().extend(signal.buffer);
     }
 
@@ -132,6 +153,7 @@ impl Rail {
         self.station.forget(self.number);
         self.qp.take();
         self.signalled.take().iter().for_each(|signal| self.release(signal));
+        self.station.room.update(|room| room + self.period - self.quiet.get());
         self.bulk.take();
     }
 }
@@ -179,15 +201,15 @@ pub(super) struct Channel {
 impl Channel {
     /// `stations` are those of the connection's pairs.
     pub fn new(
-        connection: Connection,
+        mut connection: Connection,
         stations: Vec<Rc<Station>>,
         cookie: u64,
         waiting: Waiting,
     ) -> Rc<Self> {
-        let Connection { pairs, peer } = connection;
+        let (pairs, peer) = (std::mem::take(&mut connection.pairs), &connection.peer);
         let inline = (pairs[0].qp.capacity.max_inline_data as usize).min(INLINE);
         let mut rails =
-            pairs.into_iter().zip(stations).zip(peer.ends).map(|((pair, station), peer)| {
+            pairs.into_iter().zip(stations).zip(&peer.ends).map(|((pair, station), &peer)| {
                 let length = station.iface.rc.tx_length;
                 Rail {
                     number: pair.qp.number,

@@ -54,7 +54,7 @@ impl RcEp {
 
     /// Whether any one segment or short piece of work would be posted at once.
     pub fn is_ready(&self) -> bool {
-        self.has_turn() && !self.channel.first.station.free.borrow().is_empty()
+        self.has_turn() && self.channel.first.has_buffer()
     }
 
     /// Posts the `length` bytes that `fill` writes, if there is room for them.
@@ -77,13 +77,28 @@ impl RcEp {
     #[inline(always)]
     fn post_copied(&self, kind: u8, id: u8, length: usize, fill: impl FnOnce(*mut u8)) -> bool {
         let station = &self.channel.first.station;
-        let Some(buffer) = station.free.borrow_mut().pop() else { return false };
+        let Some(buffer) = self.channel.first.take_buffer() else { return false };
         let pool = &station.iface.buffers().tx;
         fill(pool.at(buffer));
         let signal = Signal { buffer: Some(buffer), ..Signal::PLAIN };
         // SAFETY: the signal holds the buffer.
         unsafe { self.channel.post_segment(kind, id, pool.sge(buffer, length), 0, Some(signal)) };
         true
+    }
+
+    /// Sends a message of one word and `payload`, if that fits the request itself and there is room.
+    #[inline(always)]
+    pub fn send_inline(&self, id: u8, word: [u8; 8], payload: &[u8]) -> bool {
+        let length = word.len() + payload.len();
+        // SAFETY: the parts add up to the length.
+        length <= self.channel.inline
+            && self.post(
+                Head::WHOLE,
+                id,
+                length,
+                #[inline(always)]
+                |target| unsafe { concatenate([&word, payload], target) },
+            )
     }
 
     /// Posts a message's next segment, with at most `most` bytes of the payload.
@@ -121,7 +136,8 @@ impl RcEp {
     }
 
     /// Sends a message whose payload the adapter takes from where it lies, if the lane
-    /// [is ready](Self::is_ready) and not in the middle of another.
+    /// [is ready](Self::is_ready) and not in the middle of another, and the peer has room for all
+    /// of it. It so ends even if the peer is stopped.
     ///
     /// # Safety
     /// As for [`Self::start`]. The payload has an `lkey` and more than [`MAX_HEADER`] bytes.
@@ -135,7 +151,10 @@ impl RcEp {
         // SAFETY: as the caller vouches.
         unsafe {
             let mut rest = std::slice::from_raw_parts(payload.address, payload.length);
-            let begun = !self.mid_message && self.send_segment(id, header, &mut rest, MAX_HEADER);
+            let has_credit = payload.length / SEGMENT + 2 <= self.channel.credits.get() as usize;
+            let begun = has_credit
+                && !self.mid_message
+                && self.send_segment(id, header, &mut rest, MAX_HEADER);
             if begun {
                 self.mid_message = false;
                 let local =

@@ -8,10 +8,11 @@ use std::sync::{
 use ucs::{Result, os::service::lock};
 
 use super::{Remote, SEGMENT};
-use crate::ib::{BaseIface, IbIface, Path, Pool, Srq, sys};
+use crate::ib::{BaseIface, IbIface, Path, Pool, Qp, Srq, sys};
 
-/// The most signalled requests that are under way on one port.
-const SIGNALS: u32 = 4096;
+/// The most unconfirmed requests on one port. Each may complete, since a pair that fails reports
+/// even those that were not signalled.
+const REQUESTS: u32 = 8192;
 
 /// A shared receive queue, with all its buffers posted.
 pub(super) struct Rx {
@@ -25,12 +26,14 @@ type InitRx = fn(&IbIface, u32) -> Result<Rx>;
 pub(super) struct RcIface {
     pub ib: IbIface,
     /// The completion queue has room for every receive and this many sends.
-    pub signals: u32,
+    pub requests: u32,
     pub rx_length: u32,
     pub tx_length: u32,
     init_rx: InitRx,
     /// The numbers of the queue pairs that are on their way to the worker.
     pub unattached: Mutex<Vec<u32>>,
+    /// Stopped pairs that never got there. Only the worker can save the buffers that they have used.
+    pub orphans: Mutex<Vec<Qp>>,
 }
 
 impl RcIface {
@@ -39,9 +42,17 @@ impl RcIface {
         let half = limits.max_cqe as u32 / 2;
         let rx_length = settings.rx_queue_len.min(limits.max_srq_wr as u32).min(half);
         let tx_length = settings.tx_queue_len.min(limits.max_qp_wr as u32);
-        let signals = SIGNALS.min(half);
-        let ib = IbIface::new(base, path, rx_length + signals)?;
-        Ok(Self { ib, signals, rx_length, tx_length, init_rx, unattached: Mutex::default() })
+        let requests = REQUESTS.min(half);
+        let ib = IbIface::new(base, path, rx_length + requests)?;
+        Ok(Self {
+            ib,
+            requests,
+            rx_length,
+            tx_length,
+            init_rx,
+            unattached: Mutex::default(),
+            orphans: Mutex::default(),
+        })
     }
 
     /// The segments that one peer may have on their way here. No peer so fills the queue alone.

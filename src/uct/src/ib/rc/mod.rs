@@ -20,7 +20,7 @@ pub use self::{
     ep::RcEp,
     loopback::Loopback,
     pair::Connection,
-    poller::RcPoller,
+    poller::{RcPoller, Whole},
     work::{Action, AtomicKind, Local, Remote, Work},
 };
 pub(crate) use port::open;

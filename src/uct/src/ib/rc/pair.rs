@@ -207,6 +207,16 @@ pub struct Connection {
     pub(super) peer: Greeting,
 }
 
+impl Drop for Connection {
+    fn drop(&mut self) {
+        for Pair { qp, iface, .. } in self.pairs.drain(..) {
+            _ = qp.modify(sys::QPS_ERR, Default::default(), 0);
+            lock(&iface.0.rc.orphans).push(qp);
+            iface.0.rc.ib.base.alarm.raise();
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -3,7 +3,6 @@
 use std::{
     ptr,
     rc::Rc,
-    slice,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -31,6 +30,15 @@ use crate::{
 const PROBES: usize = 128;
 /// The longest that a worker's end waits for its last messages to be confirmed.
 const LINGER: Duration = Duration::from_secs(10);
+
+/// A message that came in one segment.
+pub struct Whole<'a> {
+    pub cookie: u64,
+    pub id: u8,
+    pub data: &'a [u8],
+    /// Whether nothing else has been taken from the completion queues.
+    pub is_last: bool,
+}
 
 pub struct RcPoller {
     base: BaseIface,
@@ -98,6 +106,11 @@ impl RcPoller {
     /// died, or a pair that has failed, shows only when something is sent.
     #[cold]
     fn check_health(&mut self) {
+        for station in &self.stations {
+            std::mem::take(&mut *lock(&station.iface.rc.orphans))
+                .iter()
+                .for_each(|qp| station.forget(qp.number));
+        }
         let mut channels = self.channels();
         if channels.is_empty() {
             self.ticker = None;
@@ -121,7 +134,17 @@ impl RcPoller {
         }
     }
 
+    /// True if the alarm was raised, which the caller may take for a tick of its own.
     #[inline(never)]
+    fn attend(&mut self) -> bool {
+        let is_raised = self.base.alarm.take();
+        if is_raised {
+            self.check_health();
+        }
+        self.advance_waiting();
+        is_raised
+    }
+
     fn advance_waiting(&self) {
         let count = self.waiting.borrow().len();
         for index in 0..count {
@@ -132,9 +155,42 @@ impl RcPoller {
         self.waiting.borrow_mut().drain(..count);
     }
 
+    /// The next message of the first port's batch, if that is whole,
+    /// from the peer that sent the last, and calls for nothing else.
+    #[inline(always)]
+    pub fn poll_whole(&mut self) -> Option<Whole<'_>> {
+        let (station, others) = self.stations.split_first()?;
+        let mut batch = station.batch.borrow_mut();
+        let ((number, channel), completion) = (station.recent.get(), batch.peek()?);
+        if completion.qp_num != number
+            || completion.status != sys::WC_SUCCESS
+            || completion.wr_id == SENT
+        {
+            return None;
+        }
+        // SAFETY: the table holds the channel. The bytes borrow the poller.
+        let (channel, data) = unsafe { (&*channel, station.received(completion)) };
+        let ((kind, id, credits), owed) =
+            (Head(completion.imm_data).parts(), channel.owed.get() + 1);
+        if kind != Head::WHOLE
+            || owed >= channel.patience
+            || channel.life.get() != Life::Open
+            || channel.arriving.get() > 0
+        {
+            return None;
+        }
+        channel.owed.set(owed);
+        channel.credits.update(|own| own.saturating_add(credits));
+        station.consumed.borrow_mut().push(completion.wr_id as u32);
+        batch.next += 1;
+        let is_last =
+            batch.is_handled() && others.iter().all(|other| other.batch.borrow().is_handled());
+        Some(Whole { cookie: channel.cookie, id, data, is_last })
+    }
+
     /// The next event, or `None` once each port's batch has been handled. The ports so take turns.
     #[inline(always)]
-    pub fn next_event(&mut self) -> Option<Event<'_>> {
+    fn next_event(&mut self) -> Option<Event<'_>> {
         while let Some(station) = self.stations.get(self.current) {
             let mut batch = station.batch.borrow_mut();
             let Some(&completion) = batch.peek() else {
@@ -154,6 +210,7 @@ impl RcPoller {
             let Some((channel, rail)) = found else { continue };
             let event = match completion.status {
                 sys::WC_SUCCESS if completion.wr_id != SENT => {
+                    station.recent.set((completion.qp_num, Rc::as_ptr(&channel)));
                     channel.received(station, &completion)
                 }
                 sys::WC_SUCCESS => channel.confirmed(rail),
@@ -167,19 +224,33 @@ impl RcPoller {
     }
 
     /// Takes a new batch from each port whose last one has been handled. False if all are empty.
+    #[inline(never)]
+    fn refill(&mut self) -> bool {
+        let mut any = false;
+        if self.base.alarm.is_raised() || !self.waiting.borrow().is_empty() {
+            any = self.attend();
+        }
+        for station in &self.stations {
+            any |= station.refill(&mut station.batch.borrow_mut());
+        }
+        if any {
+            self.current = 0;
+        }
+        any
+    }
+
+    /// Looks for completions. False if a poll may have an event.
     #[inline(always)]
-    pub fn refill(&mut self) -> bool {
-        if self.base.alarm.take() {
-            self.check_health();
+    pub fn is_idle(&mut self) -> bool {
+        // SAFETY: neither cell is borrowed between calls of the poller, and a refill reaches neither.
+        unsafe {
+            match &self.stations[..] {
+                [only] if !self.base.alarm.is_raised() && (*self.waiting.as_ptr()).is_empty() => {
+                    !only.refill(&mut *only.batch.as_ptr())
+                }
+                _ => !self.refill(),
+            }
         }
-        if !self.waiting.borrow().is_empty() {
-            self.advance_waiting();
-        }
-        self.current = 0;
-        self.stations.iter().fold(false, |any, station| {
-            let mut batch = station.batch.borrow_mut();
-            any | (batch.peek().is_some() || station.refill(&mut batch))
-        })
     }
 }
 
@@ -201,10 +272,8 @@ impl Channel {
         if self.owed.get() >= self.patience {
             self.advance();
         }
-        let start = station.iface.buffers().rx.pool.at(completion.wr_id as u32);
-        // SAFETY: the adapter has filled this much of the buffer, which is posted again only by a
-        // later poll.
-        let data = unsafe { slice::from_raw_parts(start, completion.byte_len as usize) };
+        // SAFETY: the event borrows the poller.
+        let data = unsafe { station.received(completion) };
         if kind == Head::WHOLE && self.arriving.get() == 0 {
             return Some(Event::Message { cookie: self.cookie, id, data, remaining: 0 });
         }
@@ -268,10 +337,7 @@ impl Channel {
 impl Iface for RcPoller {
     #[inline(always)]
     fn poll(&mut self, _: &mut impl Destinations) -> Option<Event<'_>> {
-        if self.current >= self.stations.len() && !self.refill() {
-            self.current = self.stations.len();
-        }
-        self.next_event()
+        if self.current >= self.stations.len() && !self.refill() { None } else { self.next_event() }
     }
 
     fn arm(&mut self) -> bool {

@@ -2,7 +2,7 @@
 //!
 //! The two sides meet on a TCP socket, which is closed once their queue pairs are connected. After
 //! the usual handshake, whose parts are their greetings, the dialer says with one byte that it is
-//! ready to receive.
+//! ready to receive, and the acceptor with another that it has kept the connection.
 
 use std::sync::{Arc, Mutex};
 
@@ -21,7 +21,8 @@ use super::{
     pair::{Greeting, Pairs},
 };
 use crate::{
-    Connection, Ifaces, Notice, Peer, Port, Purpose, handshake,
+    Connection, Ifaces, Notice, Peer, Port, Purpose,
+    handshake::{self, Verified},
     ib::{BaseIface, IbAddress, Path},
     registry::{self, Device, Tl},
     tcp::Door,
@@ -49,7 +50,11 @@ pub(crate) fn open(ifaces: &mut Ifaces, devices: &[Device]) -> Result<()> {
     let settings = &ifaces.worker.settings;
     let path = |device: &Device| {
         let Device::Ib(port) = device else { return None };
-        let path = Path::new(port, &settings.rdma);
+        let path = match port.domain.context.limits.max_srq {
+            0 => Err(Status::UNSUPPORTED
+                .because(format_args!("{} has no shared receive queues", port.name))),
+            _ => Path::new(port, &settings.rdma),
+        };
         path.inspect_err(|error| ucs::warn_once!("rc_verbs leaves a port out: {error}"))
             .ok()
             .map(Arc::new)
@@ -87,6 +92,17 @@ impl Adapters {
         self.base.worker.settings.rdma.max_rails.min(MAX_RAILS)
     }
 
+    /// The dialer's side of the handshake, once it has found the peer.
+    async fn join(&self, verified: Verified, rails: &[(usize, u8)]) -> Result<Connection> {
+        let pairs = self.pairs(rails.iter().copied())?;
+        let (answer, _) = verified.commit(&pairs.greeting(), &[]).await?;
+        let connection = pairs.connect(Greeting::decode(&answer)?)?;
+        let broken = |error| Error::os("handshake", error);
+        verified.socket.write_all(&[0], &[]).await.map_err(broken)?;
+        verified.socket.read_exact(&mut [0]).await.map_err(broken)?;
+        Ok(connection)
+    }
+
     async fn greet(self: Arc<Self>, socket: Socket) -> Option<()> {
         let worker = &self.base.worker;
         let hello = handshake::answer(&socket, worker.identity).await?;
@@ -100,6 +116,7 @@ impl Adapters {
         handshake::conclude(&socket, worker.is_crossing(&hello), part).await?;
         socket.read_exact(&mut [0]).await.ok()?;
         let (_, connection) = made.ok()?;
+        socket.write_all(&[0], &[]).await.ok()?;
         worker.post(Notice::Accepted { peer: hello.peer, purpose: hello.purpose, connection });
         Some(())
     }
@@ -175,15 +192,24 @@ impl Port for RcPort {
     fn dial(self: Arc<Self>, peer: Arc<Peer>, purpose: Purpose) -> BoxFuture<Result<Connection>> {
         Box::pin(async move {
             let (rails, door) = self.plan(&peer)?;
-            handshake::persist(|| async {
-                let verified = self.door.knock(&peer, door, purpose).await?;
-                let pairs = self.adapters.pairs(rails.iter().copied())?;
-                let (answer, _) = verified.commit(&pairs.greeting(), &[]).await?;
-                let connection = pairs.connect(Greeting::decode(&answer)?)?;
-                let ready = verified.socket.write_all(&[0], &[]).await;
-                ready.map(|()| connection).map_err(|error| Error::os("handshake", error))
-            })
-            .await
+            let attempt = |count: usize| {
+                let (port, peer, rails) = (&self, &peer, &rails[..count]);
+                handshake::persist(move || async move {
+                    let verified = port.door.knock(peer, door, purpose).await?;
+                    match port.adapters.join(verified, rails).await {
+                        Err(error) if error.status() == Status::CONNECTION_RESET => Err(error),
+                        joined => Ok(joined),
+                    }
+                })
+            };
+            match attempt(rails.len()).await? {
+                Err(error) if rails.len() > 1 => {
+                    let connection = attempt(1).await??;
+                    ucs::warn_once!("{peer} is reached by one rail only: {error}");
+                    Ok(connection)
+                }
+                joined => joined,
+            }
         })
     }
 }

@@ -2,7 +2,9 @@
 
 use std::{
     cell::{Cell, RefCell},
+    ptr::NonNull,
     rc::Rc,
+    slice,
     sync::Arc,
 };
 
@@ -10,7 +12,10 @@ use rustc_hash::FxHashMap;
 use ucs::Status;
 
 use super::{channel::Channel, iface::RcVerbsIface};
-use crate::ib::sys::{self, Wc};
+use crate::ib::{
+    Cq,
+    sys::{self, Wc},
+};
 
 /// The most completions that one call of the driver takes.
 const POLL: usize = 16;
@@ -20,6 +25,7 @@ const REPOST: u32 = 32;
 pub(super) const SENT: u64 = u64::MAX;
 /// No pair has this number, since those have 24 bits.
 const NOBODY: u32 = u32::MAX;
+const NO_RECENT: (u32, *const Channel) = (NOBODY - 1, std::ptr::null());
 
 /// Completions that were taken from the queue. Those from `next` to `end` are still to be handled.
 pub(super) struct Batch {
@@ -29,6 +35,11 @@ pub(super) struct Batch {
 }
 
 impl Batch {
+    #[inline(always)]
+    pub fn is_handled(&self) -> bool {
+        self.next >= self.end
+    }
+
     #[inline(always)]
     pub fn peek(&self) -> Option<&Wc> {
         self.completions.get(self.next).filter(|_| self.next < self.end)
@@ -44,10 +55,15 @@ pub(super) struct Station {
     repost_at: usize,
     /// The send buffers that are not in use.
     pub free: RefCell<Vec<u32>>,
-    /// How many more signalled requests the completion queue has room for.
-    pub signals: Cell<u32>,
+    /// How many more requests the completion queue has room for, and below what that is scarce.
+    pub room: Cell<u32>,
+    pub scarce: u32,
+    /// The pair on which a message came last, and its channel while that is in the table.
+    pub recent: Cell<(u32, *const Channel)>,
+    cq: Arc<Cq>,
+    /// The first receive buffer and the distance to the next, once the port carries messages.
+    rx: Cell<Option<(NonNull<u8>, usize)>>,
     pub iface: Arc<RcVerbsIface>,
-    has_buffers: Cell<bool>,
 }
 
 impl Station {
@@ -58,28 +74,51 @@ impl Station {
             consumed: RefCell::default(),
             repost_at: REPOST.min(iface.rc.rx_length / 4) as usize,
             free: RefCell::default(),
-            signals: iface.rc.signals.into(),
+            room: iface.rc.requests.into(),
+            scarce: iface.rc.requests / 2,
+            recent: NO_RECENT.into(),
+            cq: iface.rc.ib.cq.clone(),
+            rx: None.into(),
             iface,
-            has_buffers: false.into(),
         }
     }
 
     /// Called for each connection whose messages go through this port.
     pub fn take_buffers(&self) {
-        if !self.has_buffers.replace(true) {
+        let pool = &self.iface.buffers().rx.pool;
+        if self.rx.replace(NonNull::new(pool.at(0)).map(|first| (first, pool.size))).is_none() {
             self.free.replace((0..self.iface.buffers().tx.count).rev().collect());
             self.consumed.borrow_mut().reserve(self.repost_at + POLL);
         }
+    }
+
+    /// The bytes of a receive that has completed. A peer's write with immediate data completes one
+    /// too, with any length.
+    ///
+    /// # Safety
+    /// They are not used after the next [`Self::refill`].
+    #[inline(always)]
+    pub unsafe fn received(&self, completion: &Wc) -> &[u8] {
+        // SAFETY: the adapter has filled this much of the buffer, which is not posted before then.
+        self.rx.get().map_or(&[], |(first, size)| unsafe {
+            slice::from_raw_parts(
+                first.as_ptr().add(completion.wr_id as usize * size),
+                (completion.byte_len as usize).min(size),
+            )
+        })
     }
 
     /// Takes the next batch, once the last is handled and nobody looks at its bytes any more.
     /// False if it is empty.
     #[inline(always)]
     pub fn refill(&self, batch: &mut Batch) -> bool {
-        if self.consumed.borrow().len() >= self.repost_at {
+        if !batch.is_handled() {
+            return true;
+        }
+        if batch.end > 0 && self.consumed.borrow().len() >= self.repost_at {
             self.repost();
         }
-        (batch.next, batch.end) = (0, self.iface.rc.ib.cq.poll(&mut batch.completions));
+        (batch.next, batch.end) = (0, self.cq.poll(&mut batch.completions));
         batch.end > 0
     }
 
@@ -88,7 +127,7 @@ impl Station {
         let (rx, mut consumed) = (&self.iface.buffers().rx, self.consumed.borrow_mut());
         // SAFETY: the pool is dropped after the queue.
         if let Err(error) = rx.pool.post(&consumed, |chain| unsafe { rx.srq.post_recv(chain) }) {
-            ucs::warn_once!("{}", self.iface.rc.ib.cq.context.failure("posting receives", error));
+            ucs::warn_once!("{}", self.cq.context.failure("posting receives", error));
         }
         consumed.clear();
     }
@@ -96,12 +135,9 @@ impl Station {
     /// Moves all that the queue holds to the end of the batch, and tells whether any is unhandled.
     pub fn collect(&self) -> bool {
         let Batch { completions, next, end } = &mut *self.batch.borrow_mut();
-        if next == end {
-            (*next, *end) = (0, 0);
-        }
         loop {
             completions.resize(*end + POLL, Wc::default());
-            let count = self.iface.rc.ib.cq.poll(&mut completions[*end..]);
+            let count = self.cq.poll(&mut completions[*end..]);
             *end += count;
             if count < POLL {
                 return next < end;
@@ -126,13 +162,14 @@ impl Station {
         for completion in completions[*next..*end].iter_mut().filter(|own| own.qp_num == number) {
             completion.qp_num = NOBODY;
         }
+        self.recent.set(NO_RECENT);
         self.channels.borrow_mut().remove(&number);
     }
 
     /// What a failed completion means for its connection.
     #[cold]
     pub fn cause(&self, completion: &Wc) -> Status {
-        let words = self.iface.rc.ib.cq.context.describe(completion);
+        let words = self.cq.context.describe(completion);
         match completion.status {
             sys::WC_WR_FLUSH_ERR if !self.iface.rc.ib.path.port.is_up() => Status::ENDPOINT_TIMEOUT,
             sys::WC_WR_FLUSH_ERR => Status::CONNECTION_RESET,

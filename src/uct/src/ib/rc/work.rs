@@ -172,7 +172,7 @@ impl Channel {
         if lkey.is_none() && is_write && length <= self.inline {
             flags = sys::SEND_INLINE;
         } else if lkey.is_none() {
-            let (buffer, pool) = (station.free.borrow_mut().pop()?, &station.iface.buffers().tx);
+            let (buffer, pool) = (rail.take_buffer()?, &station.iface.buffers().tx);
             (signal.buffer, bytes) = (Some(buffer), pool.sge(buffer, length));
             if is_write {
                 // SAFETY: the work's maker vouched for its bytes, and they fit the buffer.
