@@ -5,8 +5,9 @@ links as labels: `CASE(name, rc, ud, lossy_ud)`.
 """
 
 import re
+import shlex
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -92,6 +93,24 @@ def own_cases():
                 yield c_case(link, source, name, how=how, marks=marks)
 
 
+def costs(jobs: Jobs) -> Job:
+    """Counts on stock UCX, and then on rucx, which must be an optimised build."""
+    case = (RC, HERE / "costs.c", "small_message", "link=workers")
+    stock = replace(jobs, library=Library.find("ucx")).case(*case, "library=ucx", "save=figures")
+    own = jobs.case(*case, "rival=figures")
+    script = " && ".join(shlex.join(map(str, job.command)) for job in (stock, own))
+    # The queues have each library's usual lengths.
+    env = {"UCX_TLS": "rc_v", "UCX_NET_DEVICES": jobs.fabric.ports[0], "UCX_MEM_EVENTS": "no"}
+    if jobs.fabric.is_guest:
+        env["UCX_IB_GID_INDEX"] = "1"
+    return Job(["sh", "-c", script], env)
+
+
+def device_atomics(jobs: Jobs) -> Job:
+    job = jobs.case(RC, UCP / "atomic.c", "every_operation")
+    return replace(job, env={**job.env, "UCX_ATOMIC_MODE": "device"})
+
+
 def listeners():
     """Those of TCP, with rdmacm in its place."""
     source = UCP / "listener.c"
@@ -169,6 +188,8 @@ CHECKS = [
     *ucp_cases(),
     *mpi_jobs(),
     *uct_cases(),
+    check("rc-costs", costs, pattern="rucx: send"),
+    check("rc-device_atomics", device_atomics),
 ]
 
 
