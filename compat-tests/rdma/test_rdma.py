@@ -123,7 +123,13 @@ def listeners():
 
 
 #: These count on TCP's name or its resets, or are too long for an emulated machine.
-NOT_ON_RDMA = {"endpoint_transports", "peer_dies", "over_4_gib", "hundred_thousand_round_trips"}
+NOT_ON_RDMA = {
+    "endpoint_transports",
+    "idle_worker_uses_no_cpu",
+    "peer_dies",
+    "over_4_gib",
+    "hundred_thousand_round_trips",
+}
 
 
 def ucp_cases():

@@ -243,9 +243,12 @@ impl Worker {
     #[inline(always)]
     fn is_rc_idle(&self, state: &mut State) -> Option<bool> {
         let sm = &mut state.ifaces.sm;
-        if sm.has_peers() && (!sm.is_idle() || sm.busy_rings() > self.crowd)
-            || !self.is_quiet(state)
-        {
+        let is_busy = if sm.has_peers() {
+            !sm.is_idle() || sm.busy_rings() > self.crowd
+        } else {
+            sm.has_news()
+        };
+        if is_busy || !self.is_quiet(state) {
             return None;
         }
         Some(state.ifaces.ib.rc_alone()?.is_idle())

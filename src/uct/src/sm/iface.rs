@@ -110,6 +110,7 @@ impl SmIface {
     }
 
     /// Whether a record or the bell is waiting.
+    #[inline(always)]
     pub fn has_news(&self) -> bool {
         self.bell.words().is_rung()
             || self.polled.iter().any(|channel| !channel.consumer.is_empty())
