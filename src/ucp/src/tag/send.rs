@@ -37,10 +37,11 @@ impl Link {
         sent
     }
 
+    /// What goes inline is shorter than [`UNCOUNTED`].
     #[inline(always)]
     fn send_tag_inline(&self, tag: u64, bytes: &[u8]) -> Option<()> {
         let Some(Lane::Rc(lane)) = &self.lane else { return None };
-        let is_eager = self.clear && bytes.len() < self.rendezvous_from && bytes.len() <= UNCOUNTED;
+        let is_eager = self.clear && bytes.len() < self.rendezvous_from;
         (is_eager && lane.send_inline(TAG, tag.to_le_bytes(), bytes)).then_some(())
     }
 

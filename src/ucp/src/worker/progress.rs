@@ -25,6 +25,17 @@ const BURST: u32 = 64;
 /// The idle calls in a row after which a crowded worker yields its processor.
 const PATIENCE: u8 = 64;
 
+/// What a quick look shows of a worker that needs no lock.
+enum Found {
+    Nothing {
+        rings: usize,
+    },
+    /// The same where RC has peers.
+    NothingByRc,
+    /// Of RC, and nothing else.
+    Completions,
+}
+
 impl Worker {
     /// Does what can be done without waiting, and counts it.
     #[inline(always)]
@@ -37,8 +48,9 @@ impl Worker {
             )
         } {
             None => return self.progress_rings(),
-            Some(None) => return self.progress_rc(),
-            Some(Some(rings)) => rings,
+            Some(Found::Completions) => return self.take_from_rc(),
+            Some(Found::NothingByRc) => return 0,
+            Some(Found::Nothing { rings }) => rings,
         };
         let calls = self.idle_calls.get();
         if self.count_idle_call(calls, rings) {
@@ -59,18 +71,18 @@ impl Worker {
         yields
     }
 
-    /// `None` if there may be work, else how many rings are polled. A worker that has adapters
-    /// gives `Some(None)` without looking.
+    /// `None` if there may be work that takes the general way.
     #[inline(always)]
-    fn look_around(&self, state: &mut State) -> Option<Option<usize>> {
+    fn look_around(&self, state: &mut State) -> Option<Found> {
         if state.ifaces.ib.active {
-            return Some(None);
+            return Some(if self.is_rc_idle(state)? {
+                Found::NothingByRc
+            } else {
+                Found::Completions
+            });
         }
-        if state.ifaces.sm.is_idle() && self.is_quiet(state) {
-            Some(Some(state.ifaces.sm.busy_rings()))
-        } else {
-            None
-        }
+        let is_idle = state.ifaces.sm.is_idle() && self.is_quiet(state);
+        is_idle.then_some(Found::Nothing { rings: state.ifaces.sm.busy_rings() })
     }
 
     #[inline(always)]
@@ -223,22 +235,6 @@ impl Worker {
         }
     }
 
-    /// The quickest way for a worker that needs no lock, when only RC may have something for it.
-    #[inline(never)]
-    fn progress_rc(&self) -> u32 {
-        // SAFETY: that calls no user code.
-        match unsafe {
-            self.briefly(
-                #[inline(always)]
-                |state| self.is_rc_idle(state),
-            )
-        } {
-            None => self.progress_rings(),
-            Some(true) => 0,
-            Some(false) => self.take_from_rc(),
-        }
-    }
-
     /// `None` if there may be other work.
     #[inline(always)]
     fn is_rc_idle(&self, state: &mut State) -> Option<bool> {
@@ -246,7 +242,7 @@ impl Worker {
         let is_busy = if sm.has_peers() {
             !sm.is_idle() || sm.busy_rings() > self.crowd
         } else {
-            sm.has_news()
+            sm.is_rung()
         };
         if is_busy || !self.is_quiet(state) {
             return None;
@@ -255,7 +251,7 @@ impl Worker {
     }
 
     /// Takes whole messages all the way to their callbacks.
-    #[inline(always)]
+    #[inline(never)]
     fn take_from_rc(&self) -> u32 {
         for count in 0..BUDGET {
             let mut state = self.state();

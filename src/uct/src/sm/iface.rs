@@ -109,11 +109,15 @@ impl SmIface {
         self.cursor = if self.cursor + 1 < self.polled.len() { self.cursor + 1 } else { 0 };
     }
 
-    /// Whether a record or the bell is waiting.
+    /// Whether a ring that is not polled wants attention.
     #[inline(always)]
-    pub fn has_news(&self) -> bool {
+    pub fn is_rung(&self) -> bool {
         self.bell.words().is_rung()
-            || self.polled.iter().any(|channel| !channel.consumer.is_empty())
+    }
+
+    /// Whether a record or the bell is waiting.
+    pub fn has_news(&self) -> bool {
+        self.is_rung() || self.polled.iter().any(|channel| !channel.consumer.is_empty())
     }
 
     /// Whether polling would find nothing.

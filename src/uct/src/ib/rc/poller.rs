@@ -160,7 +160,9 @@ impl RcPoller {
     #[inline(always)]
     pub fn poll_whole(&mut self) -> Option<Whole<'_>> {
         let (station, others) = self.stations.split_first()?;
-        let mut batch = station.batch.borrow_mut();
+        // SAFETY: neither cell is borrowed between calls of the poller, or reached from this one.
+        let (batch, consumed) =
+            unsafe { (&mut *station.batch.as_ptr(), &mut *station.consumed.as_ptr()) };
         let ((number, channel), completion) = (station.recent.get(), batch.peek()?);
         if completion.qp_num != number
             || completion.status != sys::WC_SUCCESS
@@ -180,11 +182,11 @@ impl RcPoller {
             return None;
         }
         channel.owed.set(owed);
-        channel.credits.update(|own| own.saturating_add(credits));
-        station.consumed.borrow_mut().push(completion.wr_id as u32);
+        channel.credits.update(|own| own.wrapping_add(credits));
+        consumed.push(completion.wr_id as u32);
         batch.next += 1;
-        let is_last =
-            batch.is_handled() && others.iter().all(|other| other.batch.borrow().is_handled());
+        let is_last = batch.is_handled()
+            && (others.is_empty() || others.iter().all(|other| other.batch.borrow().is_handled()));
         Some(Whole { cookie: channel.cookie, id, data, is_last })
     }
 
@@ -264,7 +266,7 @@ impl Channel {
     #[inline(always)]
     fn received<'a>(self: &Rc<Self>, station: &'a Station, completion: &Wc) -> Option<Event<'a>> {
         let (kind, id, credits) = Head(completion.imm_data).parts();
-        self.credits.update(|own| own.saturating_add(credits));
+        self.credits.update(|own| own.wrapping_add(credits));
         if kind >= Head::CREDIT || self.life.get() != Life::Open {
             return (kind == Head::LAST).then(|| self.lose(Status::CONNECTION_RESET))?;
         }
