@@ -239,9 +239,49 @@ CASE(cancelling_returns_the_buffers, posix, tcp, rucx_only)
     }
     CHECK_STATUS(status, UCS_ERR_NO_RESOURCE);
     CHECK_OK(uct_ep_flush(origin->ep, UCT_FLUSH_FLAG_CANCEL, NULL));
-    DRIVE_UNTIL(completion.base.count == 1);
+    CHECK_EQ(completion.base.count, 1);
     CHECK_STATUS(completion.base.status, UCS_ERR_CANCELED);
     CHECK_STATUS(uct_ep_am_short(origin->ep, AM_ID, 0, NULL, 0), UCS_ERR_CANCELED);
+    rig_close();
+}
+
+CASE(no_completion_outlasts_its_endpoint, self, posix, tcp, rucx_only)
+{
+    enum { CANCEL, DESTROY, DESTROY_IN_ORDER, WAYS };
+    uct_iov_t iov;
+    open_with(record, NULL);
+    struct address address = side_address(target);
+    iov_split(&iov, 1, &address, 8);
+    for (int way = 0; way < WAYS; way++) {
+        struct completion message = completion_for(1), flushed = completion_for(1);
+        uct_ep_h ep = side_connect(origin, &address);
+        note("way %d", way);
+        CHECK_OK(RETRY(uct_ep_am_short(ep, AM_ID, 0, NULL, 0)));
+        if (way != DESTROY_IN_ORDER) {
+            CHECK_STATUS(RETRY(uct_ep_am_zcopy(ep, AM_ID, NULL, 0, &iov, 1, 0, &message.base)),
+                         UCS_INPROGRESS);
+        } else if (!strcmp(option("link", ""), "tcp")) {
+            /* The flush of a put waits for the target. */
+            struct area area;
+            area_open(&area, 8);
+            CHECK_OK(RETRY(uct_ep_put_short(ep, "", 1, AREA_AT(area, 0))));
+            area_close(&area);
+        }
+        bool flushes = uct_ep_flush(ep, 0, &flushed.base) == UCS_INPROGRESS;
+        if (way == CANCEL) {
+            CHECK_OK(uct_ep_flush(ep, UCT_FLUSH_FLAG_CANCEL, NULL));
+        } else {
+            uct_ep_destroy(ep);
+        }
+        for (int round = 0; round < 2; round++, drive()) {
+            CHECK_EQ(message.calls, way != DESTROY_IN_ORDER);
+            CHECK_EQ(flushed.calls, flushes);
+        }
+        CHECK_OK(message.base.status);
+        if (way == CANCEL) {
+            uct_ep_destroy(ep);
+        }
+    }
     rig_close();
 }
 

@@ -168,11 +168,13 @@ CASE(connect_and_disconnect, tcp)
     knock();
     CHECK_STATUS(uct_ep_disconnect(client.ep, 0), UCS_ERR_BUSY);
     CHECK_OK(create(&server, UCT_EP_PARAM_FIELD_SOCKADDR_PACK_CB));
+    CHECK_STATUS(uct_ep_disconnect(server.ep, 0), UCS_ERR_BUSY);
     confirm();
     CHECK_EQ(client.length, longest);
     CHECK_PATTERN(client.data, longest, false);
 
     CHECK_OK(uct_ep_disconnect(client.ep, 0));
+    CHECK_OK(COMPLETE(uct_ep_flush(client.ep, 0, COMP)));
     DRIVE_UNTIL(server.disconnected);
     CHECK_STATUS(uct_ep_disconnect(client.ep, 0), UCS_INPROGRESS);
     CHECK_OK(uct_ep_disconnect(server.ep, 0));

@@ -144,6 +144,31 @@ CASE(allocation_methods, posix, sysv)
     uct_md_close(side.md);
 }
 
+CASE(names_of_allocation_methods)
+{
+    const char *names[] = {"thp", "md", "heap", "mmap", "huge"};
+    CHECK_EQ(COUNT_OF(names), UCT_ALLOC_METHOD_LAST);
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        CHECK(!strcmp(uct_alloc_method_names[i], names[i]));
+    }
+}
+
+CASE(an_allocation_fits_the_struct_of_an_older_client, posix, rucx_only)
+{
+    enum { OLD_SIZE = 40 };
+    uint64_t room[8];
+    uct_allocated_memory_t *memory = (void *)room;
+    uct_alloc_method_t method = UCT_ALLOC_METHOD_HEAP;
+    rig_open(NULL);
+    pattern_fill((char *)room + OLD_SIZE, sizeof(room) - OLD_SIZE, 1);
+    CHECK_OK(uct_mem_alloc(8, &method, 1, &(uct_mem_alloc_params_t){0}, memory));
+    CHECK_OK(uct_mem_free(memory));
+    CHECK_OK(uct_iface_mem_alloc(origin->iface, 8, UCT_MD_MEM_ACCESS_ALL, "test", memory));
+    uct_iface_mem_free(memory);
+    CHECK_PATTERN((char *)room + OLD_SIZE, sizeof(room) - OLD_SIZE, 1);
+    rig_close();
+}
+
 CASE(a_pointer_to_remote_memory, self, posix, sysv)
 {
     struct area area;

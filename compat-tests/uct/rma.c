@@ -89,6 +89,23 @@ CASE(allocated_memory, self, posix, sysv, cma, tcp)
     rig_close();
 }
 
+CASE(a_network_carries_accesses_within_a_process_too, tcp, rucx_only)
+{
+    struct area area;
+    struct completion completion = completion_for(1);
+    char copy[8] = {0};
+    rig_open(NULL);
+    area_open(&area, 8);
+    pattern_fill(area.memory.address, 8, 1);
+    CHECK_STATUS(RETRY(uct_ep_get_bcopy(origin->ep, unpack_bytes, copy, 8, AREA_AT(area, 0),
+                                        &completion.base)),
+                 UCS_INPROGRESS);
+    CHECK_OK(completion_wait(&completion, UCS_INPROGRESS));
+    CHECK_PATTERN(copy, 8, 1);
+    area_close(&area);
+    rig_close();
+}
+
 static void area_register(struct area *area, size_t length)
 {
     *area = (struct area){.memory.address = zeroed(length)};
@@ -276,4 +293,18 @@ CASE(a_dead_peer_is_reported, posix, sysv, cma, tcp)
     DRIVE_UNTIL(failure != UCS_OK || (uct_ep_check(side.ep, 0, NULL), false));
     CHECK(failure == UCS_ERR_CONNECTION_RESET || failure == UCS_ERR_ENDPOINT_TIMEOUT);
     side_close(&side);
+}
+
+CASE(a_check_waits_for_the_connection, tcp, rucx_only)
+{
+    struct side gone;
+    rig_open(NULL);
+    CHECK_OK(COMPLETE(uct_ep_check(origin->ep, 0, COMP)));
+    side_open(&gone, NULL);
+    struct address address = side_address(&gone);
+    side_close(&gone);
+    uct_ep_h ep = side_connect(origin, &address);
+    CHECK(UCS_STATUS_IS_ERR(COMPLETE(uct_ep_check(ep, 0, COMP))));
+    uct_ep_destroy(ep);
+    rig_close();
 }

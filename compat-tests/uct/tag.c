@@ -2,6 +2,8 @@
 
 #include "rig.h"
 
+#include <sys/mman.h>
+
 struct receive {
     uct_tag_context_t base;
     int consumed, ended;
@@ -29,7 +31,7 @@ static void on_completed(uct_tag_context_t *context, uct_tag_t tag, uint64_t imm
                          void *inline_data, ucs_status_t status)
 {
     struct receive *receive = (struct receive *)context;
-    CHECK(!inline_data && receive->consumed == (status != UCS_ERR_CANCELED));
+    CHECK(!inline_data && receive->consumed == (status != UCS_ERR_CANCELED || length > 0));
     receive->ended++;
     receive->tag = tag;
     receive->imm = imm;
@@ -240,5 +242,110 @@ CASE(rendezvous, self, tcp, rucx_only)
     uct_ep_destroy(back);
     free(data);
     free(copy);
+    rig_close();
+}
+
+/* Too long to move within one progress call. */
+static const size_t LONG = 64 * MIB;
+
+static char *map_long(void)
+{
+    char *data = mmap(NULL, LONG, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(data != MAP_FAILED);
+    return data;
+}
+
+static void drive_once(void)
+{
+    uct_worker_progress(origin->worker);
+    if (target != origin) {
+        uct_worker_progress(target->worker);
+    }
+}
+
+static void check_that_messages_pass(void)
+{
+    struct receive receive;
+    post(&receive, 99, ~0ul, 8);
+    send_short(99, 8, 1);
+    expect(&receive, 99, 8, 1);
+}
+
+CASE(a_cancelled_rendezvous_gives_its_buffer_back, self, tcp, rucx_only)
+{
+    open_for_tags();
+    for (int is_moving = 0; is_moving < 2; is_moving++) {
+        struct receive receive;
+        struct completion completion;
+        char *data = map_long();
+        data[0] = 1;
+        post(&receive, 1, ~0ul, LONG);
+        void *operation = offer(1, data, LONG, &completion);
+        WAIT_IDLE_UNTIL(!is_moving || (drive_once(), receive.data[0]));
+        CHECK_OK(uct_ep_tag_rndv_cancel(origin->ep, operation));
+        CHECK(!mprotect(data, LONG, PROT_NONE));
+        check_that_messages_pass();
+        DRIVE_UNTIL(receive.ended);
+        /* A direct copy cannot tell why its source has gone. */
+        CHECK(receive.status == UCS_ERR_CANCELED ||
+              (is_moving && origin == target && receive.status == UCS_ERR_CONNECTION_RESET));
+        CHECK_EQ(completion.calls, 0);
+        munmap(data, LONG);
+        free(receive.data);
+    }
+    rig_close();
+}
+
+CASE(a_receive_cancelled_by_force_gives_its_buffer_back, self, tcp, rucx_only)
+{
+    struct receive receive = {{on_consumed, on_completed, on_request}};
+    struct completion completion;
+    uct_iov_t iov;
+    char *data = map_long(), *room = map_long();
+    open_for_tags();
+    iov_split(&iov, 1, room, LONG);
+    CHECK_OK(uct_iface_tag_recv_zcopy(target->iface, 1, ~0ul, &iov, 1, &receive.base));
+    offer(1, data, LONG, &completion);
+    WAIT_IDLE_UNTIL((drive_once(), receive.consumed));
+    CHECK_OK(uct_iface_tag_recv_cancel(target->iface, &receive.base, 1));
+    CHECK(!mprotect(room, LONG, PROT_NONE));
+    DRIVE_UNTIL(completion.calls);
+    CHECK_STATUS(completion.base.status, UCS_ERR_CANCELED);
+    check_that_messages_pass();
+    CHECK_EQ(receive.ended, 0);
+    munmap(data, LONG);
+    munmap(room, LONG);
+    rig_close();
+}
+
+static void cancel_by_force(uct_tag_context_t *context)
+{
+    CHECK_OK(uct_iface_tag_recv_cancel(target->iface, context, 1));
+}
+
+static void cancel_the_next(uct_tag_context_t *context, uct_tag_t tag, uint64_t imm, size_t length,
+                            void *inline_data, ucs_status_t status)
+{
+    cancel_by_force(&((struct receive *)context)[1].base);
+    on_completed(context, tag, imm, length, inline_data, status);
+}
+
+CASE(a_callback_may_cancel_by_force, posix, rucx_only)
+{
+    struct receive receives[3];
+    open_for_tags();
+    for (int i = 0; i < 3; i++) {
+        post(&receives[i], i, ~0ul, 8);
+    }
+    receives[0].base.completed_cb = cancel_the_next;
+    receives[2].base.tag_consumed_cb = cancel_by_force;
+    CHECK_OK(uct_iface_tag_recv_cancel(target->iface, &receives[0].base, 0));
+    CHECK_OK(uct_iface_tag_recv_cancel(target->iface, &receives[1].base, 0));
+    send_short(2, 8, 1);
+    DRIVE_UNTIL(unexpected.count);
+    for (int i = 0; i < 3; i++) {
+        CHECK_EQ(receives[i].ended, i == 0);
+        free(receives[i].data);
+    }
     rig_close();
 }

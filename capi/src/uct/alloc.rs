@@ -9,6 +9,28 @@ use super::*;
 /// that are asked for.
 const HUGE_PAGE: usize = 2 << 20;
 
+/// The word for each `uct_alloc_method_t`, and NULL.
+#[unsafe(no_mangle)]
+pub static mut uct_alloc_method_names: [*const c_char; 6] = [
+    c"thp".as_ptr(),
+    c"md".as_ptr(),
+    c"heap".as_ptr(),
+    c"mmap".as_ptr(),
+    c"huge".as_ptr(),
+    ptr::null(),
+];
+
+/// Writes the fields before `sys_device`, where the struct of a client built for UCX 1.13 ends.
+///
+/// # Safety
+/// `place` has room for those.
+unsafe fn store(granted: uct_allocated_memory, place: *mut uct_allocated_memory) -> Status {
+    let size = std::mem::offset_of!(uct_allocated_memory, sys_device);
+    // SAFETY: as the caller vouches.
+    unsafe { place.cast::<u8>().copy_from_nonoverlapping((&raw const granted).cast(), size) };
+    UCS_OK
+}
+
 #[derive(Clone, Copy)]
 struct Wish {
     length: usize,
@@ -112,7 +134,7 @@ impl Wish {
     }
 }
 
-/// Allocates host memory by the first of `methods` that works.
+/// Allocates host memory by the first of `methods` that works. `sys_device` is left as it is.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn uct_mem_alloc(
     length: usize,
@@ -143,8 +165,7 @@ pub unsafe extern "C" fn uct_mem_alloc(
                 _ => wish.grant_by_system(method),
             };
             if let Some(granted) = granted {
-                *mem = granted;
-                return Ok(UCS_OK);
+                return Ok(store(granted, mem));
             }
         }
         ucs::diag!("uct_mem_alloc: none of the methods gives {length} bytes");
@@ -183,9 +204,8 @@ pub unsafe extern "C" fn uct_iface_mem_alloc(
     // SAFETY: the caller passes a live interface, whose domain is open, and a place.
     guard("uct_iface_mem_alloc", || unsafe {
         let (iface, mem) = (object(iface)?, present(mem, "mem")?);
-        *mem =
-            Wish { length, flags, address: ptr::null_mut() }.check()?.grant_by_domain(iface.md)?;
-        Ok(UCS_OK)
+        let wish = Wish { length, flags, address: ptr::null_mut() }.check()?;
+        Ok(store(wish.grant_by_domain(iface.md)?, mem))
     })
 }
 

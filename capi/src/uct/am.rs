@@ -25,6 +25,8 @@ pub struct Inbox {
     /// descriptor that the user may keep. Otherwise it is shown where it lies.
     descriptors: Option<Shape>,
     tracer: Cell<(uct_am_tracer_t, *mut c_void)>,
+    /// Users size their buffers by this limit.
+    longest: usize,
 }
 
 /// A descriptor is: padding, the block's address, a pointer to [`OWNER`], the headroom, the data.
@@ -47,7 +49,7 @@ unsafe extern "C" fn release(_: *mut uct_recv_desc, descriptor: *mut c_void) {
 impl Inbox {
     /// # Safety
     /// `params` has the fields of its mask.
-    pub unsafe fn new(params: *const uct_iface_params_t) -> Result<Self> {
+    pub unsafe fn new(params: *const uct_iface_params_t, longest: usize) -> Result<Self> {
         // SAFETY: as the caller vouches.
         let (headroom, alignment, offset) = unsafe {
             (
@@ -70,6 +72,7 @@ impl Inbox {
             handlers: Default::default(),
             descriptors: (headroom > 0 || alignment.is_some()).then_some(shape),
             tracer: Cell::default(),
+            longest,
         })
     }
 
@@ -134,6 +137,7 @@ unsafe extern "C" fn on_message(
             return Err(invalid("the peer announced a message in place of sending it"));
         }
         let message = bytes(if header_length > 0 { header } else { data }, header_length + length)?;
+        at_most(message.len(), inbox.longest, "the length that the peer sent")?;
         if inbox.is_tracing() {
             let id = ptr::from_ref(handler).offset_from(inbox.handlers.as_ptr());
             inbox.trace(UCT_AM_TRACE_TYPE_RECV, id as u8, message);

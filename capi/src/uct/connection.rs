@@ -25,7 +25,22 @@ pub enum Word {
 }
 
 /// The interface that the first word of a manager's endpoint points to.
-static IFACE: LazyLock<uct_iface> = LazyLock::new(|| uct_iface { ops: table::table(0) });
+static IFACE: LazyLock<uct_iface> = LazyLock::new(|| uct_iface {
+    ops: uct_iface_ops { ep_flush: Some(flush), ep_pending_purge: Some(purge), ..table::table(0) },
+});
+
+/// `UCS_ERR_NO_RESOURCE` until all that was said has left.
+unsafe extern "C" fn flush(ep: uct_ep_h, flags: c_uint, _: *mut uct_completion_t) -> ucs_status_t {
+    // SAFETY: the caller passes a live handle, and an endpoint in its cell is open.
+    guard("uct_ep_flush", || unsafe {
+        let inner = Connection::of(ep)?.inner.get().filter(|_| flags & UCT_FLUSH_FLAG_CANCEL == 0);
+        let waits = inner.is_some_and(|inner| inner.as_ref().readiness() == UCS_ERR_NO_RESOURCE);
+        Ok(if waits { UCS_ERR_NO_RESOURCE } else { UCS_OK })
+    })
+}
+
+/// A connection takes no pending requests, so there are none to hand back.
+extern "C" fn purge(_: uct_ep_h, _: uct_pending_purge_callback_t, _: *mut c_void) {}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Phase {
@@ -337,7 +352,7 @@ pub unsafe extern "C" fn uct_ep_disconnect(ep: uct_ep_h, flags: c_uint) -> ucs_s
     guard("uct_ep_disconnect", || unsafe {
         let this = Connection::of(ep)?;
         Ok(match (this.phase.get(), this.ended.get()) {
-            (Phase::Opening | Phase::Requested, _) => UCS_ERR_BUSY,
+            (Phase::Opening | Phase::Requested | Phase::Accepted, _) => UCS_ERR_BUSY,
             (Phase::Over, _) | (_, (true, true)) => UCS_ERR_NOT_CONNECTED,
             (_, (true, false)) => UCS_INPROGRESS,
             (_, (false, there)) => {

@@ -15,6 +15,7 @@ pub struct Ep {
     pub pending: RefCell<VecDeque<*mut uct_pending_req_t>>,
     /// Whether the first pending request is being retried, and so may send.
     pub is_retrying: Cell<bool>,
+    pub is_destroyed: Cell<bool>,
     /// How many of its operations use the user's memory.
     pub borrowers: Cell<u32>,
     pub flushes: order::Flushes,
@@ -107,12 +108,15 @@ impl Ep {
         Ok(UCS_OK)
     }
 
-    /// With `force` its operations end at once, as cancelled. Without, they go on.
+    /// With `force` its operations end at once, as cancelled. Without, they go on. Either way
+    /// their completions are told now.
     pub fn close(&self, force: bool) {
         if let Ok(inner) = self.inner.replace(Err(UCS_ERR_CANCELED)) {
             // SAFETY: it has left its cell.
             unsafe { close(inner, force) };
         }
+        self.iface().end_operations(self);
+        self.iface().matcher.end_offers(self);
     }
 }
 
@@ -150,6 +154,7 @@ pub unsafe extern "C" fn uct_ep_create(
             inner: Err(UCS_ERR_NOT_CONNECTED).into(),
             pending: RefCell::default(),
             is_retrying: false.into(),
+            is_destroyed: false.into(),
             borrowers: 0.into(),
             flushes: Default::default(),
         });
@@ -176,8 +181,8 @@ pub unsafe extern "C" fn uct_ep_destroy(ep: uct_ep_h) {
         if let count @ 1.. = ep.pending.take().len() {
             ucs::warn!("uct_ep_destroy: {count} pending requests were not purged");
         }
+        ep.is_destroyed.set(true);
         ep.close(ep.borrowers.get() > 0);
-        ep.iface().matcher.end_offers(&ep);
         Ok(())
     });
 }
@@ -216,21 +221,22 @@ pub unsafe extern "C" fn uct_ep_connect_to_ep(
     })
 }
 
-/// Connects if need be, and returns the endpoint's error if it has failed. An interface with an
-/// error handler watches all its peers anyway, so `comp` is never used.
+/// Connects if need be, and returns the endpoint's error if it has failed. While it connects or has
+/// yet to send, the result is that of a flush with `comp`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn uct_ep_check(
     ep: uct_ep_h,
     flags: c_uint,
     comp: *mut uct_completion_t,
 ) -> ucs_status_t {
-    _ = comp;
     // SAFETY: the caller passes a live handle.
     guard("uct_ep_check", || unsafe {
         at_most(flags as usize, 0, "flags")?;
-        Ok(match Ep::of(ep)?.ready() {
-            Ok(_) | Err(UCS_ERR_NO_RESOURCE) => UCS_OK,
-            Err(status) => status,
-        })
+        let ep = Ep::of(ep)?;
+        match ep.inner().map(|inner| (inner, inner.readiness())) {
+            Ok((_, UCS_ERR_NO_RESOURCE)) if comp.is_null() => Ok(UCS_INPROGRESS),
+            Ok((inner, UCS_ERR_NO_RESOURCE)) => ep.flush(inner, comp),
+            Ok((_, status)) | Err(status) => Ok(status),
+        }
     })
 }

@@ -124,8 +124,9 @@ pub unsafe extern "C" fn uct_iface_open(
         let (domain, params) = (object(md)?, present(params, "params")?);
         let (iface_p, reach) = (present(iface_p, "iface_p")?, domain.component.reach);
         object(worker)?.check_thread_mode()?;
-        let (resource, inbox) = (resource_of(domain, params)?, am::Inbox::new(params)?);
+        let resource = resource_of(domain, params)?;
         let attributes = capabilities::attributes(domain, &resource);
+        let inbox = am::Inbox::new(params, attributes.cap.am.max_zcopy)?;
         let mut settings = object(config)?.all.settings().clone();
         if resource.tl == registry::TCP.name {
             settings.net_devices = AllowList::Only(vec![resource.devices[0].name().into()]);

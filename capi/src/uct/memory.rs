@@ -29,7 +29,8 @@ pub unsafe fn key_of<'a>(rkey: uct_rkey_t) -> Result<&'a RemoteKey> {
     Ok(unsafe { &*ptr::with_exposed_provenance(rkey) })
 }
 
-/// Registers a range. Peers get only the `UCT_MD_MEM_ACCESS_REMOTE_*` rights in `flags`.
+/// Registers a range. Peers get only the `UCT_MD_MEM_ACCESS_REMOTE_*` rights in `flags`. That to
+/// atomics includes both others, and follows from them.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn uct_md_mem_reg(
     md: uct_md_h,

@@ -4,7 +4,7 @@
 //! its pack callback has run. At most one operation of an endpoint so waits to leave, from a copy
 //! unless it is zero-copy.
 
-use ::ucp::{Buffer, Call, Callback, Endpoint, Immediate, Info, IoVec, Outcome};
+use ::ucp::{Buffer, Call, Callback, Endpoint, Handle, Immediate, Info, IoVec, Outcome};
 use ucs::{Key, Slab};
 
 use super::{
@@ -18,15 +18,21 @@ pub struct Operation {
     copy: Vec<u64>,
     pieces: [IoVec; MAX_IOV],
     iface: *const Iface,
-    key: Key<Box<Operation>>,
+    key: OperationKey,
+    /// The inner worker's, while the operation is listed as running.
+    request: Option<Handle>,
     ending: Ending,
 }
+
+pub type OperationKey = Key<Box<Operation>>;
 
 /// What follows the end of an operation.
 #[derive(Default)]
 pub struct Ending {
     pub completion: *mut uct_completion_t,
-    /// The endpoint, if the operation uses the user's memory.
+    /// The endpoint that it does not outlast, if any.
+    pub owner: *const Ep,
+    /// The same, if the operation uses the user's memory.
     pub borrower: Option<Rc<Ep>>,
     pub then: Option<Sequel>,
 }
@@ -41,10 +47,21 @@ pub struct Operations {
     spare: Cell<Option<Box<Operation>>>,
 }
 
+impl Operations {
+    /// The key of the next operation, if that returns `INPROGRESS`.
+    pub fn next_key(&self) -> OperationKey {
+        self.running.borrow().next_key()
+    }
+
+    fn with<T>(&self, key: OperationKey, change: impl FnOnce(&mut Operation) -> T) -> Option<T> {
+        self.running.borrow_mut().get_mut(key).map(|operation| change(operation))
+    }
+}
+
 impl Ending {
     /// For an operation that uses the user's memory until `completion` is told.
     pub fn borrowing(ep: &Ep, completion: *mut uct_completion_t) -> Self {
-        Self { completion, borrower: Some(ep.share()), then: None }
+        Self { completion, owner: ep, borrower: Some(ep.share()), then: None }
     }
 }
 
@@ -159,7 +176,7 @@ unsafe extern "C" fn on_end(_: *mut c_void, status: Status, _: *const Info, data
             (&(*(*data.cast::<Operation>()).iface).operations, (*data.cast::<Operation>()).key);
         let operation = operations.running.borrow_mut().remove(key);
         let mut operation = required(operation, "operation")?;
-        let Ending { completion, borrower, then } = std::mem::take(&mut operation.ending);
+        let Ending { completion, borrower, then, .. } = std::mem::take(&mut operation.ending);
         borrower.inspect(|ep| ep.borrowers.update(|count| count - 1));
         let status = then.map_or(status, |then| then(status, operation.copy.as_ptr().cast()));
         operations.spare.set(Some(operation));
@@ -182,7 +199,14 @@ impl Iface {
         let mut operation = self.operations.spare.take().unwrap_or_else(|| {
             let pieces = [IoVec { address: ptr::null_mut(), length: 0 }; _];
             let ending = Ending::default();
-            Box::new(Operation { copy: Vec::new(), pieces, iface: self, key: Key::NONE, ending })
+            Box::new(Operation {
+                copy: Vec::new(),
+                pieces,
+                iface: self,
+                key: Key::NONE,
+                request: None,
+                ending,
+            })
         });
         // Of all shapes, only this one is never called back within the call that starts it.
         let (callback, data) = (Callback::Tag(on_end), (&raw mut *operation).cast());
@@ -200,9 +224,37 @@ impl Iface {
                 ending.borrower.iter().for_each(|ep| ep.borrowers.update(|count| count + 1));
                 let mut running = self.operations.running.borrow_mut();
                 (operation.key, operation.ending) = (running.next_key(), ending);
+                operation.request = Some(request);
                 running.insert(operation);
                 Ok(UCS_INPROGRESS)
             }
+        }
+    }
+
+    /// Ends a rendezvous without its sequel. `BUSY`, with the sequel still to come, if an adapter is
+    /// at work on the user's memory.
+    pub fn revoke(&self, key: OperationKey) -> Status {
+        let taken = self.operations.with(key, |it| (it.request, it.ending.then.take()));
+        let Some((Some(request), then)) = taken else { return UCS_OK };
+        self.inner.revoke(request);
+        self.operations.with(key, |it| it.ending.then = then).map_or(UCS_OK, |()| UCS_ERR_BUSY)
+    }
+
+    /// Tells the completions of an endpoint that is closed, but for those of operations whose
+    /// memory an adapter is still at work on.
+    pub fn end_operations(&self, ep: &Ep) {
+        let operations = &self.operations;
+        let keys = operations.running.borrow().keys_where(|it| ptr::eq(it.ending.owner, ep));
+        for key in keys {
+            if let Some(request) = operations.with(key, |it| it.request).flatten() {
+                self.inner.call_back_if_ended(request);
+            }
+            let left = operations.with(key, |it| match it.ending.borrower {
+                Some(_) => ptr::null_mut(),
+                None => std::mem::take(&mut it.ending).completion,
+            });
+            // SAFETY: it was lent for the operation, which now lacks it.
+            unsafe { complete(left.unwrap_or_default(), UCS_ERR_CANCELED) };
         }
     }
 }

@@ -12,10 +12,11 @@ impl Flushes {
     fn flush(
         &self,
         iface: &Iface,
+        owner: *const Ep,
         completion: *mut uct_completion_t,
         start: impl FnOnce(&Call) -> Outcome,
     ) -> Result<Status> {
-        let mut ending = Ending { completion, ..Default::default() };
+        let mut ending = Ending { completion, owner, ..Default::default() };
         if completion.is_null() {
             match self.0.get() {
                 Some(UCS_INPROGRESS) => return Ok(UCS_INPROGRESS),
@@ -37,6 +38,10 @@ impl Flushes {
 }
 
 impl Ep {
+    pub fn flush(&self, inner: &Endpoint, completion: *mut uct_completion_t) -> Result<Status> {
+        self.flushes.flush(self.iface(), self, completion, |call| inner.flush(call))
+    }
+
     fn has_room(&self) -> bool {
         self.inner().is_ok_and(|inner| inner.readiness() == UCS_OK)
     }
@@ -52,8 +57,10 @@ impl Ep {
             let status = unsafe { (*request).func.map_or(UCS_OK, |call| call(request)) };
             self.is_retrying.set(false);
             work += c_uint::from(!status.is_error());
-            if status != UCS_OK {
+            if status != UCS_OK && !self.is_destroyed.get() {
                 self.pending.borrow_mut().push_front(request);
+            }
+            if status.is_error() {
                 break;
             }
         }
@@ -121,13 +128,12 @@ pub unsafe extern "C" fn ep_flush(
     guard("uct_ep_flush", || {
         if flags & UCT_FLUSH_FLAG_CANCEL != 0 {
             ep.close(true);
-            ep.iface().matcher.end_offers(&ep);
-            return Ok(UCS_OK);
+            return Ok(if ep.borrowers.get() > 0 { UCS_ERR_NO_RESOURCE } else { UCS_OK });
         }
         match ep.inner() {
             Err(_) => Ok(UCS_OK),
             Ok(_) if !ep.has_turn() => Ok(UCS_ERR_NO_RESOURCE),
-            Ok(inner) => ep.flushes.flush(ep.iface(), comp, |call| Endpoint::flush(inner, call)),
+            Ok(inner) => ep.flush(inner, comp),
         }
     })
 }
@@ -143,7 +149,7 @@ pub unsafe extern "C" fn iface_flush(
             return Err(unsupported("only the flush of an endpoint can cancel"));
         }
         let iface = object(iface)?;
-        iface.flushes.flush(iface, comp, |call| iface.inner.flush(call))
+        iface.flushes.flush(iface, ptr::null(), comp, |call| iface.inner.flush(call))
     })
 }
 

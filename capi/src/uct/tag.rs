@@ -4,6 +4,8 @@
 //! If a receive matches, the inner worker moves the data. If none does, the announcement is
 //! declined, and the receiving user is given a key with which to get the data itself.
 
+use std::collections::VecDeque;
+
 use ::ucp::{
     Allocation, AmHandler, AmOptions, AmParam, Buffer, Immediate, IoVec, Memory, Posted, Protocol,
     Rights,
@@ -14,7 +16,7 @@ use super::{
     am::{eager, sender},
     capabilities::{MAX_COPY, MAX_HEADER, MAX_POSTED},
     md::KEY_SIZE,
-    operation::{Ending, Operation, complete, pieces_of, status_of},
+    operation::{Ending, Operation, OperationKey, complete, pieces_of, status_of},
     *,
 };
 
@@ -40,6 +42,7 @@ struct Receive {
 struct Offer {
     ep: *const Ep,
     completion: *mut uct_completion_t,
+    operation: OperationKey,
     _region: Memory,
 }
 
@@ -47,14 +50,24 @@ pub struct Matcher {
     posted: RefCell<Posted<Receive>>,
     count: Cell<usize>,
     /// The receives that the next progress call reports as cancelled.
-    cancelled: RefCell<Vec<Context>>,
+    cancelled: RefCell<VecDeque<Context>>,
+    /// The receive whose user is being told of a match, unless it cancels by force meanwhile.
+    consumed: Cell<Context>,
     offers: RefCell<Slab<Offer>>,
     on_eager: (uct_tag_unexp_eager_cb_t, *mut c_void),
     on_rendezvous: (uct_tag_unexp_rndv_cb_t, *mut c_void),
 }
 
-/// A context's place among the posted receives, which it keeps in its private bytes.
-fn place_of(context: Context) -> *mut Option<u32> {
+/// Where a receive is, which its context keeps in its private bytes.
+#[derive(Clone, Copy)]
+enum Place {
+    Nowhere,
+    Posted(u32),
+    /// It has matched a rendezvous, which may have ended since.
+    Fetching(OperationKey),
+}
+
+fn place_of(context: Context) -> *mut Place {
     context.wrapping_byte_add(std::mem::offset_of!(uct_tag_context, r#priv)).cast()
 }
 
@@ -83,15 +96,15 @@ impl Matcher {
             let rndv_arg = field!(params, UCT_IFACE_PARAM_FIELD_HW_TM_RNDV_ARG, rndv_arg);
             ((eager, eager_arg.unwrap_or_default()), (rndv, rndv_arg.unwrap_or_default()))
         };
-        let (posted, count, cancelled, offers) = Default::default();
-        Self { posted, count, cancelled, offers, on_eager, on_rendezvous }
+        let (posted, count, cancelled, consumed, offers) = Default::default();
+        Self { posted, count, cancelled, consumed, offers, on_eager, on_rendezvous }
     }
 
     fn unpost(&self, place: u32) -> Option<Receive> {
         let receive = self.posted.borrow_mut().remove(place)?;
         self.count.update(|count| count - 1);
         // SAFETY: a posted context is lent to us.
-        unsafe { place_of(receive.context).write(None) };
+        unsafe { place_of(receive.context).write(Place::Nowhere) };
         Some(receive)
     }
 
@@ -99,9 +112,10 @@ impl Matcher {
     fn consume(&self, tag: uct_tag_t) -> Option<Receive> {
         let place = self.posted.borrow_mut().find(tag)?;
         let receive @ Receive { context, .. } = self.unpost(place)?;
+        self.consumed.set(context);
         // SAFETY: the context is still lent to us.
         unsafe { (*context).tag_consumed_cb.map(|call| call(context)) };
-        Some(receive)
+        (self.consumed.take() == context).then_some(receive)
     }
 
     pub fn has_cancelled(&self) -> bool {
@@ -110,10 +124,14 @@ impl Matcher {
 
     #[inline]
     pub fn report_cancelled(&self) -> c_uint {
-        let contexts = if self.has_cancelled() { self.cancelled.take() } else { return 0 };
-        // SAFETY: each context is still lent to us.
-        contexts.iter().for_each(|context| unsafe { finish(*context, 0, 0, 0, UCS_ERR_CANCELED) });
-        contexts.len() as c_uint
+        let count = self.cancelled.borrow().len();
+        for _ in 0..count {
+            // One at a time, since a callback may cancel the next by force.
+            let Some(context) = self.cancelled.borrow_mut().pop_front() else { break };
+            // SAFETY: the context is still lent to us.
+            unsafe { finish(context, 0, 0, 0, UCS_ERR_CANCELED) };
+        }
+        count as c_uint
     }
 
     fn end_offer(&self, key: Key<Offer>, status: Status) {
@@ -205,8 +223,15 @@ impl Iface {
         // SAFETY: so is the buffer.
         let buffer = unsafe { Buffer::contiguous(buffer.address, buffer.length) };
         let ending = Ending { then: Some(then), ..Default::default() };
-        self.run(ending, Immediate::Allowed, |_, call| Ok(self.inner.am_recv(data, buffer, call)))
-            .map(drop)
+        let key = self.operations.next_key();
+        let status = self.run(ending, Immediate::Allowed, |_, call| {
+            Ok(self.inner.am_recv(data, buffer, call))
+        })?;
+        if status == UCS_INPROGRESS {
+            // SAFETY: the sequel has not run.
+            unsafe { place_of(context).write(Place::Fetching(key)) };
+        }
+        Ok(())
     }
 }
 
@@ -224,6 +249,12 @@ unsafe extern "C" fn on_message<const ID: u16>(
         let damaged = || Status::IO_ERROR.because("the peer sent a damaged header");
         let words = header.u64().zip(header.u64()).filter(|_| am::is_offer(param) == (ID == OFFER));
         let (tag, word) = words.ok_or_else(damaged)?;
+        let (length_sent, limit) = match ID {
+            EAGER => (length, iface.attributes.cap.tag.eager.max_zcopy),
+            REQUEST => (length, MAX_HEADER),
+            _ => (header.0.len().saturating_sub(KEY_SIZE), MAX_HEADER),
+        };
+        at_most(length_sent, limit, "the length that the peer sent")?;
         match ID {
             EAGER => iface.on_eager(tag, word, bytes(data, length)?),
             REQUEST => iface.on_request(tag, bytes(data, length)?),
@@ -331,8 +362,13 @@ pub unsafe extern "C" fn ep_tag_rndv_zcopy(
         let packed = [words.as_flattened(), &rkey, user_header].concat();
 
         let offers = &iface.matcher.offers;
-        let key =
-            offers.borrow_mut().insert(Offer { ep, completion: ptr::null_mut(), _region: region });
+        let operation = iface.operations.next_key();
+        let key = offers.borrow_mut().insert(Offer {
+            ep,
+            completion: ptr::null_mut(),
+            operation,
+            _region: region,
+        });
         let matcher = &raw const iface.matcher;
         let then = Box::new(move |status: Status, _| {
             if status != UNMATCHED {
@@ -365,8 +401,14 @@ pub unsafe extern "C" fn ep_tag_rndv_cancel(ep: uct_ep_h, op: *mut c_void) -> uc
     // SAFETY: the caller passes a live handle.
     guard("uct_ep_tag_rndv_cancel", || unsafe {
         let key = Key::from_bits((op.addr() as u64).wrapping_sub(1));
-        let offer = Ep::behind(ep).iface().matcher.offers.borrow_mut().remove(key);
-        offer.map(|_| UCS_OK).ok_or_else(|| invalid("the operation has ended already"))
+        let iface = Ep::behind(ep).iface();
+        let operation = iface.matcher.offers.borrow().get(key).map(|offer| offer.operation);
+        let status =
+            iface.revoke(operation.ok_or_else(|| invalid("the operation has ended already"))?);
+        if status == UCS_OK {
+            iface.matcher.offers.borrow_mut().remove(key);
+        }
+        Ok(status)
     })
 }
 
@@ -388,7 +430,7 @@ pub unsafe extern "C" fn iface_tag_recv_zcopy(
         }
         matcher.count.update(|count| count + 1);
         let place = matcher.posted.borrow_mut().push(tag, tag_mask, Receive { context, buffer });
-        place_of(context).write(Some(place));
+        place_of(context).write(Place::Posted(place));
         Ok(UCS_OK)
     })
 }
@@ -400,14 +442,22 @@ pub unsafe extern "C" fn iface_tag_recv_cancel(
 ) -> ucs_status_t {
     // SAFETY: the caller passes a live handle, and a context that it has posted.
     guard("uct_iface_tag_recv_cancel", || unsafe {
-        let (matcher, context) = (&object(iface)?.matcher, present(ctx, "the context")?);
-        // A receive that has matched completes as if it had not been cancelled.
-        let was_posted = place_of(context).read().and_then(|place| matcher.unpost(place)).is_some();
+        let (iface, context) = (object(iface)?, present(ctx, "the context")?);
+        let matcher = &iface.matcher;
+        // Without force, a receive that has matched completes as if it had not been cancelled.
+        let was_posted = match place_of(context).read() {
+            Place::Posted(place) => matcher.unpost(place).is_some(),
+            Place::Fetching(key) if force != 0 => return Ok(iface.revoke(key)),
+            _ => false,
+        };
         let mut cancelled = matcher.cancelled.borrow_mut();
         if force != 0 {
             cancelled.retain(|other| *other != context);
+            if matcher.consumed.get() == context {
+                matcher.consumed.take();
+            }
         } else if was_posted {
-            cancelled.push(context);
+            cancelled.push_back(context);
         }
         Ok(UCS_OK)
     })

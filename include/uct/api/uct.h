@@ -17,7 +17,10 @@
 
 BEGIN_C_DECLS
 
-/** Allocates host memory by the first of `methods` that works. */
+/** The word for each `uct_alloc_method_t`, and NULL. */
+extern const char *uct_alloc_method_names[6];
+
+/** Allocates host memory by the first of `methods` that works. `sys_device` is left as it is. */
 ucs_status_t uct_mem_alloc(size_t length,
                            const uct_alloc_method_t *methods,
                            unsigned int num_methods,
@@ -132,8 +135,8 @@ ucs_status_t uct_ep_connect_to_ep(uct_ep_h ep,
                                   const uct_ep_addr_t *ep_addr);
 
 /**
- * Connects if need be, and returns the endpoint's error if it has failed. An interface with an
- * error handler watches all its peers anyway, so `comp` is never used.
+ * Connects if need be, and returns the endpoint's error if it has failed. While it connects or has
+ * yet to send, the result is that of a flush with `comp`.
  */
 ucs_status_t uct_ep_check(uct_ep_h ep, unsigned int flags, uct_completion_t *comp);
 
@@ -242,7 +245,10 @@ ucs_status_t uct_md_detect_memory_type(uct_md_h md,
                                        size_t length,
                                        ucs_memory_type_t *mem_type_p);
 
-/** Registers a range. Peers get only the `UCT_MD_MEM_ACCESS_REMOTE_*` rights in `flags`. */
+/**
+ * Registers a range. Peers get only the `UCT_MD_MEM_ACCESS_REMOTE_*` rights in `flags`. That to
+ * atomics includes both others, and follows from them.
+ */
 ucs_status_t uct_md_mem_reg(uct_md_h md,
                             void *address,
                             size_t length,

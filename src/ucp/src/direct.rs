@@ -4,12 +4,64 @@
 use ucs::{Error, Result, Status};
 use uct::Lane;
 
-use crate::{Address, Endpoint, RemoteKey, Rights, Worker, link, rma::refusal};
+use crate::{
+    Address, Endpoint, Handle, RemoteKey, Rights, Worker,
+    core::Core,
+    link,
+    op::{Op, OpKind},
+    request::Request,
+    rma::refusal,
+    upcall::Upcall,
+};
+
+impl Core {
+    fn revoke(&mut self, handle: Handle) {
+        self.cancel_pull(handle);
+        let is_meant = |op: &Op| op.request.as_ref().map(Request::handle) == Some(handle);
+        for op in self.ops.keys_where(is_meant) {
+            match self.ops.get(op).map(|op| (op.link, &op.kind)) {
+                Some((link, OpKind::Offer(_))) => {
+                    self.cancel_pieces(link, handle);
+                    self.cancel_queued(link, handle, op);
+                    self.withdraw(op, Status::CANCELED);
+                }
+                Some((link, OpKind::Incoming(incoming))) => {
+                    self.end_incoming(op, link, incoming.offer, Status::CANCELED, Status::CANCELED)
+                }
+                _ => {}
+            }
+        }
+    }
+}
 
 impl Worker {
     /// Whether the address leaves any of this worker's transports a chance.
     pub fn may_reach(&self, address: &Address) -> bool {
         self.with(|state| link::first_route(&state.core.ports, &address.0).is_ok())
+    }
+
+    /// Calls back now for a request that has ended and only waits for its turn.
+    pub fn call_back_if_ended(&self, handle: Handle) {
+        let _guard = self.lock();
+        let upcall = self.with(|state| {
+            let upcalls = &mut state.core.completions.upcalls;
+            let is_meant =
+                |upcall: &_| matches!(upcall, Upcall::Request(other) if *other == handle);
+            upcalls.remove(upcalls.iter().position(is_meant)?)
+        });
+        if upcall.is_some() {
+            self.call_back(handle);
+        }
+    }
+
+    /// Ends the send or receive of a rendezvous, however far it has got, and calls back. What an
+    /// adapter has taken over goes on.
+    pub fn revoke(&self, handle: Handle) {
+        self.with(|state| {
+            state.core.revoke(handle);
+            state.wake_for_chores();
+        });
+        self.call_back_if_ended(handle);
     }
 }
 

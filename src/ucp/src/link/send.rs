@@ -228,7 +228,7 @@ impl Core {
     pub(crate) fn complete_posted(&mut self, key: LinkKey) {
         self.push_out(key);
         self.unqueue(key, |_| true, Status::NO_RESOURCE);
-        self.release_begun(key, |_| true, Status::OK);
+        self.release_begun(key, |_, _| true, Status::OK);
     }
 
     /// Attends to every enlisted link, and counts those that got further.
@@ -433,19 +433,35 @@ impl Core {
     /// Ends every unsent request of the endpoints that `of` accepts. A message that has begun to
     /// leave still has to end, and does so from a copy.
     pub(super) fn abort_sends(&mut self, key: LinkKey, of: impl Fn(EpKey) -> bool, status: Status) {
-        self.release_begun(key, &of, status);
+        self.release_begun(key, |ep, _| of(ep), status);
         self.unqueue(key, |entry| of(entry.endpoint()), status);
     }
 
-    fn release_begun(&mut self, key: LinkKey, of: impl Fn(EpKey) -> bool, status: Status) {
+    /// Cancels the pieces of `handle`'s message that have begun to leave. They go on from a copy.
+    pub(crate) fn cancel_pieces(&mut self, key: LinkKey, handle: Handle) {
+        let rails = self.links.get(key).into_iter().flat_map(|link| link.rails.iter().flatten());
+        let is_meant = |_, request: Option<&Request>| request.map(Request::handle) == Some(handle);
+        for member in rails.copied().chain([key]).collect::<Vec<_>>() {
+            self.release_begun(member, is_meant, Status::CANCELED);
+        }
+    }
+
+    fn release_begun(
+        &mut self,
+        key: LinkKey,
+        of: impl Fn(EpKey, Option<&Request>) -> bool,
+        status: Status,
+    ) {
         let Some(link) = self.links.get_mut(key) else { return };
-        for (_, request) in link.staged.extract_if(.., |(ep, _)| of(*ep)) {
+        for (_, request) in link.staged.extract_if(.., |(ep, request)| of(*ep, Some(request))) {
             self.completions.finish(request, status);
         }
         if status.is_error() {
             link.requeue_current();
         }
-        if let Some(outgoing) = link.current.as_mut().filter(|outgoing| of(outgoing.ep)) {
+        if let Some(outgoing) =
+            link.current.as_mut().filter(|outgoing| of(outgoing.ep, outgoing.request.as_ref()))
+        {
             match outgoing.body.detach() {
                 Ok(()) => self.completions.finish_some(outgoing.request.take(), status),
                 Err(error) => self.fail_link(key, error),

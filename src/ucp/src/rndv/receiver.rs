@@ -8,7 +8,7 @@ use uct::{
 
 use super::WILL_HELP;
 use crate::{
-    Buffer,
+    Buffer, Handle,
     core::Core,
     endpoint::EpKey,
     link::{Inflow, LinkKey, Piece, Sink},
@@ -178,8 +178,21 @@ impl Core {
         if matches!(step, Step::Copied | Step::Waiting) {
             return step == Step::Copied;
         }
+        self.end_pull(index, step);
+        true
+    }
+
+    pub(crate) fn cancel_pull(&mut self, handle: Handle) {
+        if let Some(index) =
+            self.pulls.iter().position(|pulling| pulling.request.handle() == handle)
+        {
+            self.end_pull(index, Step::Failed(Status::CANCELED));
+        }
+    }
+
+    fn end_pull(&mut self, index: usize, step: Step) {
         let Some(Pulling { pull, offer, buffer, request }) = self.pulls.remove(index) else {
-            return false;
+            return;
         };
         drop(pull);
         match step {
@@ -190,7 +203,6 @@ impl Core {
                 self.completions.finish(request, status);
             }
         }
-        true
     }
 
     /// The start of a piece. `None` if it does not fit what was asked for.
