@@ -275,7 +275,7 @@ static void take_link_up(void)
     WAIT_IDLE_UNTIL(port_number("rxe0:1", "state") == 4 && port_number("rxe1:1", "state") == 4);
 }
 
-CASE(port_down_fails_its_endpoints, rc)
+CASE(port_down_fails_its_endpoints, rc, ud)
 {
     if (!getenv("TEST_IN_GUEST")) {
         skip("only the guest's link may be taken down");

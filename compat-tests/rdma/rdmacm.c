@@ -160,3 +160,26 @@ CASE(crowd_of_clients, ud, soak)
     }
     close_nodes();
 }
+
+static void mend_link(void)
+{
+    CHECK(system("tc qdisc del dev veth0 root") == 0);
+}
+
+CASE(server_falls_silent_before_it_answers, ud, soak)
+{
+    if (!getenv("TEST_IN_GUEST")) {
+        skip("only the guest's link may be cut");
+    }
+    open_nodes("rdmacm", "rdmacm", option("host", ""));
+    ucp_ep_h client = call(server.address);
+    ucp_conn_request_h request = server_next(&server);
+    progress_for(8);
+    CHECK_EQ(client_failure.calls, 0);
+    CHECK(system("tc qdisc add dev veth0 root netem loss 100%") == 0);
+    atexit(mend_link);
+    WAIT_UNTIL(client_failure.calls);
+    ep_close(client, UCP_EP_CLOSE_FLAG_FORCE);
+    CHECK_OK(ucp_listener_reject(server.listener, request));
+    close_nodes();
+}

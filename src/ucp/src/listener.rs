@@ -231,6 +231,7 @@ impl Worker {
             let address = self.address_of(is_wanted).unwrap_or_default();
             Greeting::encode(token, send_id.then(|| self.client_id.unwrap_or(0)), &address)
         };
+        let without_rdma = greeting(&[&registry::RC_VERBS, &registry::UD_VERBS, &registry::TCP]);
         // These two addresses grow with the number of network interfaces.
         let long = [&registry::TCP, &registry::RC_VERBS];
         let greeting = (0..long.len())
@@ -239,7 +240,7 @@ impl Worker {
             .unwrap_or_else(|| greeting(&long));
         let sockets = [client.local, server];
         let connect = async move {
-            let result = client.finish(greeting, &settings).await;
+            let result = client.finish(greeting, without_rdma, &settings).await;
             result.map_err(|error| {
                 error.status().because(format_args!("cannot reach the server at {server}: {error}"))
             })

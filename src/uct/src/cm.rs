@@ -181,7 +181,13 @@ impl Client {
     }
 
     /// Greets the server, and waits for as long as its owner takes to decide.
-    pub async fn finish(self, greeting: Vec<u8>, settings: &Settings) -> Result<Connection> {
+    /// `without_rdma` is the greeting for a server that RDMA packets turn out not to reach.
+    pub async fn finish(
+        self,
+        greeting: Vec<u8>,
+        without_rdma: Vec<u8>,
+        settings: &Settings,
+    ) -> Result<Connection> {
         let Self { local, server, from, domains, first } = self;
         let verdict = match first {
             Begun::Rdma(client) => {
@@ -193,6 +199,8 @@ impl Client {
                         ucs::diag!("{server} is called by TCP; {error}");
                         let begin = |from| tcp::cm::Client::begin(server, from, settings);
                         let client = begin(Some(local)).or_else(|_| begin(from))?;
+                        let is_cut_off = error.status() == Status::ENDPOINT_TIMEOUT;
+                        let greeting = if is_cut_off { without_rdma } else { greeting };
                         return client.finish(&greeting, settings).await;
                     }
                     verdict => verdict?,

@@ -39,7 +39,7 @@ fn a_dead_peer_wakes_a_sleeper() {
     assert!(rig.nodes[0].is_woken(DEADLINE));
     assert_eq!(rig.nodes[0].poll().lost, Some(Status::ENDPOINT_TIMEOUT));
     assert_eq!(rig.lane().send(1, &[], &mut &[][..]), Sent::Blocked);
-    assert_eq!(rig.receiver().poll().lost, Some(Status::CONNECTION_RESET));
+    assert_eq!(rig.receiver().poll().lost, Some(Status::ENDPOINT_TIMEOUT));
 }
 
 #[test]

@@ -186,8 +186,9 @@ impl Id {
             responder_resources: 0,
             initiator_depth: 0,
             flow_control: 0,
-            retry_count: 7,
-            rnr_retry_count: 0,
+            // Soft-RoCE takes 7 for no limit here, as all devices do in the next field.
+            retry_count: 6,
+            rnr_retry_count: 7,
             srq: 0,
             qp_num: qp.number,
         }

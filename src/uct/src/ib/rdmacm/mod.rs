@@ -8,16 +8,17 @@ mod pipe;
 mod sys;
 
 use std::{
+    collections::VecDeque,
     future::poll_fn,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
-    sync::Arc,
+    sync::{Arc, Mutex},
     task::Poll,
     time::{Duration, Instant},
 };
 
 use ucs::{
     Error, Result, Status,
-    os::service::{self, Task},
+    os::service::{self, Task, lock},
 };
 
 use self::{
@@ -28,7 +29,7 @@ use super::Domain;
 use crate::{Notice, Worker, acceptor::Crowd, cm};
 
 /// How long a server waits for its answer to be acknowledged, before it disconnects.
-const ANSWER_PATIENCE: Duration = Duration::from_millis(250);
+const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
 
 /// The one of `domains` that `id` is bound to.
 fn domain_of<'a>(id: &Id, domains: &'a [Arc<Domain>]) -> Result<&'a Arc<Domain>> {
@@ -86,25 +87,29 @@ pub fn listen(
 async fn greet(worker: Arc<Worker>, pipe: Pipe, cookie: u64) -> Option<()> {
     let greeting = pipe.receive().await.ok()?;
     let (local, remote) = (pipe.id.local().ok()?, pipe.id.remote().ok()?);
-    let way = cm::Way::Rdma(Box::new(Request { pipe, verdict: Status::REJECTED }));
+    let way = cm::Way::Rdma(Box::new(Request { pipe: Some(pipe), verdict: Status::REJECTED }));
     worker.post(Notice::Knocked { cookie, request: cm::Request { local, remote, greeting, way } });
     Some(())
 }
 
 /// A client that waits for the server's answer, which dropping it gives.
 pub struct Request {
-    pipe: Pipe,
+    pipe: Option<Pipe>,
     pub verdict: Status,
 }
 
 impl Drop for Request {
     fn drop(&mut self) {
-        let start = Instant::now();
-        let is_ours = !self.pipe.qp.cq.context.is_inherited();
-        if is_ours && self.pipe.send(&[self.verdict.0 as u8]).is_ok() {
-            while matches!(self.pipe.poll(), Ok(None)) && start.elapsed() < ANSWER_PATIENCE {
-                std::thread::yield_now();
-            }
+        /// The answers that may be on their way, oldest first.
+        static ANSWERS: Mutex<VecDeque<(Instant, Task)>> = Mutex::new(VecDeque::new());
+        let Some(mut pipe) = self.pipe.take() else { return };
+        if !pipe.qp.cq.context.is_inherited() && pipe.send(&[self.verdict.0 as u8]).is_ok() {
+            let task =
+                service::spawn(async { _ = service::timeout(ANSWER_PATIENCE, pipe.close()).await });
+            let mut answers = lock(&ANSWERS);
+            let over = answers.partition_point(|(since, _)| since.elapsed() > ANSWER_PATIENCE);
+            answers.drain(..over);
+            answers.extend(task.map(|task| (Instant::now(), task)));
         }
     }
 }
@@ -172,6 +177,7 @@ impl Client {
                     .because(format_args!("rdmacm: no answer in {limit:?}")))
             })?;
         pipe.send(greeting)?;
+        pipe.watch()?;
         Ok(pipe.receive().await.map(|answer| match answer[..] {
             [status] => Status(status.cast_signed()),
             _ => Status::UNREACHABLE,

@@ -27,7 +27,7 @@ pub struct Pipe {
 }
 
 /// What has completed.
-pub enum Step {
+enum Step {
     Sent,
     Received(Vec<u8>),
 }
@@ -36,13 +36,13 @@ impl Pipe {
     /// `id` has found its route, or came with a request.
     pub fn new(id: Id, domain: &Arc<Domain>) -> Result<Self> {
         let capacity = QpCap {
-            max_send_wr: 1,
+            max_send_wr: 2,
             max_recv_wr: 1,
             max_send_sge: 1,
             max_recv_sge: 1,
             max_inline_data: 0,
         };
-        let qp = Qp::new(&Cq::new(&domain.context, 2, true)?, None, sys::QPT_RC, capacity)?;
+        let qp = Qp::new(&Cq::new(&domain.context, 3, true)?, None, sys::QPT_RC, capacity)?;
         id.prepare(&qp, sys::QPS_INIT)?;
         let pipe = Self { id, qp, buffers: Pool::new(domain, 2, MAX_GREETING)?, has_sent: false };
         // SAFETY: the buffer is read only once it has completed.
@@ -63,8 +63,17 @@ impl Pipe {
         posted.map_err(|error| Error::os("rdmacm: sending", error))
     }
 
+    /// Follows [`Self::send`] with a message for which the peer has no buffer. The adapter offers it
+    /// again and again, and so fails the pipe if the peer's host stops refusing it.
+    pub fn watch(&self) -> Result<()> {
+        let mut request = SendWr::new(OUT.into(), sys::WR_SEND, 0, &[], sys::Target { none: () });
+        // SAFETY: it has no bytes.
+        unsafe { self.qp.post_send(&mut request) }
+            .map_err(|error| Error::os("rdmacm: sending", error))
+    }
+
     /// Fails once the peer has gone, and all that it sent has been taken.
-    pub fn poll(&self) -> Result<Option<Step>> {
+    fn poll(&self) -> Result<Option<Step>> {
         if let Some(step) = self.completion()? {
             return Ok(Some(step));
         }
@@ -94,18 +103,29 @@ impl Pipe {
         Ok(Some(Step::Received(bytes.to_vec())))
     }
 
-    pub async fn receive(&self) -> Result<Vec<u8>> {
+    async fn step(&self) -> Result<Step> {
         poll_fn(|_| {
             self.qp.cq.arm();
-            while let Some(step) = self.poll()? {
-                if let Step::Received(bytes) = step {
-                    return Poll::Ready(Ok(bytes));
-                }
+            if let Some(step) = self.poll()? {
+                return Poll::Ready(Ok(step));
             }
             let mut descriptors = self.qp.cq.event_fd().into_iter().chain([self.id.event_fd()]);
             descriptors.try_for_each(service::poll_again_when_readable)?;
             Poll::Pending
         })
         .await
+    }
+
+    pub async fn receive(&self) -> Result<Vec<u8>> {
+        loop {
+            if let Step::Received(bytes) = self.step().await? {
+                return Ok(bytes);
+            }
+        }
+    }
+
+    /// Disconnects once the message has been acknowledged.
+    pub async fn close(self) {
+        while let Ok(Step::Received(_)) = self.step().await {}
     }
 }

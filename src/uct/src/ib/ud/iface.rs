@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ucs::{Result, os::service::lock};
+use ucs::{Result, Status, os::service::lock};
 
 use super::{Connection, port::UdPort, station::Station};
 use crate::{Destinations, Ep, Event, Gather, Iface, Sent};
@@ -36,11 +36,16 @@ impl UdVerbsIface {
 
 impl Iface for UdVerbsIface {
     fn poll(&mut self, _: &mut impl Destinations) -> Option<Event<'_>> {
-        self.station.as_ref()?.poll(&mut self.store, &mut self.has_peers)
+        let station = self.station.as_ref()?;
+        if self.port.base.alarm.take() && !self.port.path.port.is_up() {
+            station.with(|hub, _| hub.fail(Status::ENDPOINT_TIMEOUT));
+        }
+        station.poll(&mut self.store, &mut self.has_peers)
     }
 
     fn arm(&mut self) -> bool {
-        self.station.as_ref().is_none_or(Station::arm)
+        let has_alarm = self.has_peers && self.port.base.alarm.is_raised();
+        !has_alarm && self.station.as_ref().is_none_or(Station::arm)
     }
 
     /// A connection begins to close as its endpoint is dropped.

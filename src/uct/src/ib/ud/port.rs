@@ -1,6 +1,9 @@
 //! Addresses and dialing.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    cmp::Reverse,
+    sync::{Arc, Mutex},
+};
 
 use ucs::{
     Result, Status,
@@ -9,29 +12,32 @@ use ucs::{
 
 use super::{UdVerbsIface, datagrams::decode_address, station::Station};
 use crate::{
-    Connection, Ifaces, Peer, Port, Purpose, Worker,
-    ib::Path,
+    Connection, Ifaces, Peer, Port, Purpose,
+    ib::{BaseIface, Path},
     registry::{self, Device, Tl},
 };
 
 pub(super) struct UdPort {
-    worker: Arc<Worker>,
+    pub base: BaseIface,
     pub path: Arc<Path>,
     /// From the first address or dial on.
     pub running: Mutex<Option<(Arc<Station>, Task)>>,
 }
 
-/// Takes the first of the devices that the settings fit, which is the nearest.
+/// Takes the nearest port of the fastest one's kind of network, on which the ranks of a machine agree.
 pub(crate) fn open(ifaces: &mut Ifaces, devices: &[Device]) -> Result<()> {
-    let worker = ifaces.worker.clone();
-    let path = devices.iter().find_map(|device| {
+    let base = ifaces.ib.base(&ifaces.worker)?;
+    let path = |device: &Device| {
         let Device::Ib(port) = device else { return None };
-        Path::new(port, &worker.settings.rdma)
+        Path::new(port, &base.worker.settings.rdma)
             .inspect_err(|error| ucs::warn_once!("ud_verbs leaves a port out: {error}"))
             .ok()
-    });
-    if let Some(path) = path {
-        let port = Arc::new(UdPort { worker, path: Arc::new(path), running: Mutex::default() });
+    };
+    let paths: Vec<_> = devices.iter().filter_map(path).collect();
+    let fastest = paths.iter().min_by_key(|path| (Reverse(path.port.megabits), &path.port.name));
+    let network = fastest.map(|path| path.address.network);
+    if let Some(path) = paths.into_iter().find(|path| Some(path.address.network) == network) {
+        let port = Arc::new(UdPort { base, path: Arc::new(path), running: Mutex::default() });
         ifaces.ports.push(port.clone());
         ifaces.ib.ud = Some(Box::new(UdVerbsIface::new(port)));
     }
@@ -43,7 +49,10 @@ impl UdPort {
         let mut running = lock(&self.running);
         let (station, _) = match &mut *running {
             Some(running) => running,
-            none => none.insert(Station::start(&self.worker, &self.path)?),
+            none => {
+                self.path.port.domain.report_to(&self.base.alarm)?;
+                none.insert(Station::start(&self.base.worker, &self.path)?)
+            }
         };
         Ok(station.clone())
     }
@@ -60,6 +69,11 @@ impl Port for UdPort {
 
     fn check(&self, peer: &Peer) -> Result<()> {
         let (address, _) = decode_address(peer.port(self.tl())?)?;
+        if !self.path.port.is_up() {
+            return Err(
+                Status::UNREACHABLE.because(format_args!("{} is down", self.path.port.name))
+            );
+        }
         self.path.reach(&address).map(drop).ok_or_else(|| {
             Status::UNREACHABLE.because(format_args!(
                 "the peer is in another network or partition than {} (see UCX_NET_DEVICES)",

@@ -30,7 +30,7 @@ use super::{
 use crate::{
     Event, Notice, Peer, Purpose, Worker,
     ib::{Cq, Path},
-    registry::UD_VERBS,
+    registry::{TCP, UD_VERBS},
 };
 
 /// The most batches that the service thread takes before its other tasks get a turn.
@@ -135,7 +135,8 @@ impl Station {
             && !mem::replace(&mut engine.is_broken, true)
         {
             ucs::error!("the queue pair of ud_verbs has failed: {error}");
-            hub.fail(Status::CONNECTION_RESET);
+            // As for a port that goes down, which on Soft-RoCE may show as this first.
+            hub.fail(Status::ENDPOINT_TIMEOUT);
         }
         hub.transmit(&mut datagrams.outlet);
         if ticks {
@@ -246,7 +247,9 @@ impl Station {
             let outcome = lock(&self.engine).dials.get(&id).and_then(|(_, outcome)| *outcome);
             outcome.map_or(Poll::Pending, Poll::Ready)
         });
-        match service::timeout(self.worker.settings.connect_timeout, outcome).await {
+        // A transport that may follow gets most of the time.
+        let share = if peer.port(&TCP).is_ok() { 3 } else { 1 };
+        match service::timeout(self.worker.settings.connect_timeout / share, outcome).await {
             Some(Ok(crossed)) => {
                 if crossed {
                     service::sleep(crate::handshake::CROSSING).await;

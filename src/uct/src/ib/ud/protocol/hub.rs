@@ -273,9 +273,8 @@ impl Hub {
         self.connections.values().any(|each| matches!(each.phase, Phase::Draining | Phase::Closing))
     }
 
-    /// Ends every connection, since the wire has broken.
+    /// Ends every connection, since the wire has broken or gone down.
     pub fn fail(&mut self, status: Status) {
-        self.listens = false;
         for (&id, connection) in &mut self.connections {
             match mem::replace(&mut connection.phase, Phase::Ended(status)) {
                 Phase::Opening(_) => self.changes.push(Change::Dialed { id, result: Err(status) }),
