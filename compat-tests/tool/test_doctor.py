@@ -31,8 +31,10 @@ def test_a_healthy_machine(tool, net_pair):
     assert report["ok"]
     for name in ["self", "posix", "sysv", "cma", "tcp"]:
         assert findings(report, name, "usable")
-    for name in ["knem", "xpmem", "dc", "cuda", "rocm", "ugni"]:
+    for name in ["knem", "xpmem", "dc", "ugni"]:
         assert "not in this rucx" in findings(report, name, "unavailable")
+    for name, device in [("cuda", "/dev/nvidiactl"), ("rocm", "/dev/kfd")]:
+        assert Path(device).exists() or "none is here" in findings(report, name, "unavailable")
     if not list(Path("/sys/class/infiniband").glob("*")):
         for name in ["rc", "ud", "rdmacm"]:
             assert "needs an RDMA adapter" in findings(report, name, "unavailable")

@@ -101,6 +101,11 @@ pub unsafe extern "C" fn ucp_cleanup(context_p: ucp_context_h) {
     guard("ucp_cleanup", || unsafe { take(context_p) }.map(drop));
 }
 
+fn memory_types(context: &Context) -> u64 {
+    let moved = GPU_TYPES.iter().filter(|(_, kind)| context.moves(kind.vendor));
+    moved.fold(1 << UCS_MEMORY_TYPE_HOST, |types, (memory_type, _)| types | 1 << memory_type)
+}
+
 /// Describes a context. `request_size` is the room that a request of the caller's own needs
 /// before its handle.
 #[unsafe(no_mangle)]
@@ -115,7 +120,7 @@ pub unsafe extern "C" fn ucp_context_query(
             if context.shared_by_threads { UCS_THREAD_MODE_MULTI } else { UCS_THREAD_MODE_SINGLE };
         answer!(attr, UCP_ATTR_FIELD_REQUEST_SIZE, request_size = HEADER_SIZE);
         answer!(attr, UCP_ATTR_FIELD_THREAD_MODE, thread_mode = thread_mode);
-        answer!(attr, UCP_ATTR_FIELD_MEMORY_TYPES, memory_types = 1 << UCS_MEMORY_TYPE_HOST);
+        answer!(attr, UCP_ATTR_FIELD_MEMORY_TYPES, memory_types = memory_types(context));
         answer!(attr, UCP_ATTR_FIELD_NAME, name = name_field(&context.name));
         answer!(attr, UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE, device_counter_size = size_of::<u64>());
         Ok(UCS_OK)

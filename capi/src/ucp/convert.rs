@@ -9,7 +9,10 @@ use std::{
     sync::Arc,
 };
 
-use ::ucp::{Context, Endpoint, Memory, RemoteKey, Worker};
+use ::ucp::{
+    Context, Endpoint, Memory, RemoteKey, Worker,
+    gpu::{Kind, Vendor},
+};
 use libc::{sockaddr_in, sockaddr_in6, sockaddr_storage};
 use ucs::Error;
 
@@ -234,20 +237,29 @@ pub fn socket_storage(address: SocketAddr) -> sockaddr_storage {
     }
 }
 
-/// Accepts host memory, and the caller's value for "unknown", which has moved as types were added.
-pub fn check_memory_type(memory_type: ucs_memory_type_t, context: &Context) -> Result<()> {
+/// The types of GPU memory.
+pub const GPU_TYPES: [(ucs_memory_type_t, Kind); 4] = [
+    (UCS_MEMORY_TYPE_CUDA, Kind { vendor: Vendor::Cuda, managed: false }),
+    (UCS_MEMORY_TYPE_CUDA_MANAGED, Kind { vendor: Vendor::Cuda, managed: true }),
+    (UCS_MEMORY_TYPE_ROCM, Kind { vendor: Vendor::Rocm, managed: false }),
+    (UCS_MEMORY_TYPE_ROCM_MANAGED, Kind { vendor: Vendor::Rocm, managed: true }),
+];
+
+/// `None` for host memory, and for the caller's value for "unknown", which has moved as types were
+/// added.
+pub fn gpu_kind(memory_type: ucs_memory_type_t, context: &Context) -> Result<Option<Kind>> {
     let unknown = match context.api_minor {
         ..=15 => 5,
         16 => 6,
         17..=20 => 9,
         _ => UCS_MEMORY_TYPE_UNKNOWN,
     };
-    match memory_type {
-        UCS_MEMORY_TYPE_HOST => Ok(()),
-        _ if memory_type == unknown => Ok(()),
-        _ if memory_type < unknown => Err(Status::UNSUPPORTED.because(format_args!(
-            "memory type {memory_type} is not host memory, which is all that rucx moves"
+    match GPU_TYPES.iter().find(|(known, _)| *known == memory_type) {
+        Some((_, kind)) => Ok(Some(*kind)),
+        None if [UCS_MEMORY_TYPE_HOST, unknown].contains(&memory_type) => Ok(None),
+        None if memory_type < unknown => Err(Status::UNSUPPORTED.because(format_args!(
+            "memory type {memory_type} is none of host, CUDA and ROCm memory, which rucx moves"
         ))),
-        _ => Err(invalid(format_args!("there is no memory type {memory_type}"))),
+        None => Err(invalid(format_args!("there is no memory type {memory_type}"))),
     }
 }

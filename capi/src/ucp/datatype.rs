@@ -56,7 +56,7 @@ pub unsafe extern "C" fn ucp_dt_query(
                 UCP_DATATYPE_CONTIG => ptr::dangling(),
                 _ => required(field!(attr, UCP_DATATYPE_ATTR_FIELD_BUFFER, buffer), "buffer")?,
             };
-            buffer(
+            host_buffer(
                 address,
                 field!(attr, UCP_DATATYPE_ATTR_FIELD_COUNT, count).unwrap_or(1),
                 datatype,

@@ -33,13 +33,15 @@ pub unsafe extern "C" fn ucp_mem_map(
         let address = field!(params, UCP_MEM_MAP_PARAM_FIELD_ADDRESS, address)
             .map_or(0, <*mut c_void>::expose_provenance);
         let flags = field!(params, UCP_MEM_MAP_PARAM_FIELD_FLAGS, flags).unwrap_or(0);
-        field!(params, UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE, memory_type)
-            .map(|kind| check_memory_type(kind, context))
-            .transpose()?;
+        let kind = field!(params, UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE, memory_type)
+            .map_or(Ok(None), |memory_type| gpu_kind(memory_type, context))?;
         if flags & UCP_MEM_MAP_LOCK != 0 && flags & UCP_MEM_MAP_NONBLOCK != 0 {
             return Err(invalid("UCP_MEM_MAP_LOCK and UCP_MEM_MAP_NONBLOCK exclude each other"));
         }
         let allocation = match (flags & UCP_MEM_MAP_ALLOCATE != 0, flags & UCP_MEM_MAP_FIXED != 0) {
+            (true, true) if kind.is_some() => {
+                return Err(invalid("UCP_MEM_MAP_FIXED is for host memory only"));
+            }
             (true, true) if address != 0 && address.is_multiple_of(page_size()) => {
                 Allocation::New(Placement::replacing(address))
             }
@@ -48,11 +50,16 @@ pub unsafe extern "C" fn ucp_mem_map(
                     "UCP_MEM_MAP_FIXED needs UCP_MEM_MAP_ALLOCATE and an address at the start of a page",
                 ));
             }
-            (true, false) => Allocation::New(Placement::near(address)),
+            (true, false) => {
+                kind.map_or(Allocation::New(Placement::near(address)), Allocation::Gpu)
+            }
             (false, false) if address == 0 && length > 0 => {
                 return Err(invalid("there is neither an address nor UCP_MEM_MAP_ALLOCATE"));
             }
-            (false, false) => Allocation::Existing(address),
+            (false, false) => {
+                kind.map(|kind| kind.vendor.require()).transpose()?;
+                Allocation::Existing(address)
+            }
         };
         let rights =
             field!(params, UCP_MEM_MAP_PARAM_FIELD_PROT, prot).map_or(Rights::BOTH, |prot| {
@@ -87,7 +94,9 @@ pub unsafe extern "C" fn ucp_mem_query(memh: ucp_mem_h, attr: *mut ucp_mem_attr_
             address = ptr::with_exposed_provenance_mut(memory.address())
         );
         answer!(attr, UCP_MEM_ATTR_FIELD_LENGTH, length = memory.length());
-        answer!(attr, UCP_MEM_ATTR_FIELD_MEM_TYPE, mem_type = UCS_MEMORY_TYPE_HOST);
+        let found = GPU_TYPES.iter().find(|(_, kind)| Some(*kind) == memory.kind());
+        let memory_type = found.map_or(UCS_MEMORY_TYPE_HOST, |(memory_type, _)| *memory_type);
+        answer!(attr, UCP_MEM_ATTR_FIELD_MEM_TYPE, mem_type = memory_type);
         Ok(UCS_OK)
     })
 }
@@ -134,20 +143,23 @@ pub unsafe extern "C" fn ucp_mem_print_info(
     guard("ucp_mem_print_info", || unsafe {
         let spec = required(string(mem_spec), "size")?;
         let (size, kind) = spec.split_once(',').unwrap_or((&spec, "host"));
-        if !kind.trim().eq_ignore_ascii_case("host") {
-            return Err(Status::UNSUPPORTED.because(format_args!(
-                "'{kind}' is not host memory, which is all that rucx moves"
-            )));
-        }
+        let kind = kind.trim().to_ascii_lowercase();
+        let names = ["host", "cuda", "cuda-managed", "rocm", "rocm-managed"];
+        let memory_type = names.iter().position(|name| *name == kind).ok_or_else(|| {
+            Status::UNSUPPORTED.because(format_args!("'{kind}' is none of {}", names.join(", ")))
+        })?;
+        let on_gpu = gpu_kind(memory_type as ucs_memory_type_t, object(context)?)?;
         let length = ucs::config::parse_size(size)?;
         let memory = Memory::map(
             object(context)?,
-            Allocation::New(Placement::ANYWHERE),
+            on_gpu.map_or(Allocation::New(Placement::ANYWHERE), Allocation::Gpu),
             length,
             Rights::BOTH,
         )?;
         let (reach, key) = (
-            if memory.is_shared() {
+            if memory.is_shared() && on_gpu.is_some() {
+                "opened by local peers (IPC)"
+            } else if memory.is_shared() {
                 "mapped by local peers (posix)"
             } else {
                 "reached by messages"
@@ -157,7 +169,7 @@ pub unsafe extern "C" fn ucp_mem_print_info(
         print(stream, |text| {
             writeln!(
                 text,
-                "#\n# UCP memory allocation\n#\n#  {length} bytes of host memory, {reach}\n#  packed key: {} bytes\n#",
+                "#\n# UCP memory allocation\n#\n#  {length} bytes of {kind} memory, {reach}\n#  packed key: {} bytes\n#",
                 key.len()
             )
         })

@@ -2,7 +2,7 @@
 
 use std::{mem::transmute, slice};
 
-use ::ucp::{Buffer, Call, Callback, Generic, Immediate, Info, IoVec, Outcome, Worker};
+use ::ucp::{Buffer, Call, Callback, Generic, Immediate, Info, IoVec, Outcome, Worker, gpu};
 
 use super::*;
 use crate::guard::Returned;
@@ -102,6 +102,14 @@ impl Params {
         }
     }
 
+    #[inline(always)]
+    fn is_surely_host(self) -> bool {
+        match self.memory_type() {
+            Some(kind) => kind == UCS_MEMORY_TYPE_HOST,
+            None => !gpu::may_be_in_use(),
+        }
+    }
+
     /// The parameters and the length of a contiguous host buffer, if they ask for nothing special
     /// and none of `unwanted`. The quickest paths start here; whatever they turn down, errors
     /// included, is done again in full.
@@ -120,9 +128,7 @@ impl Params {
         }
         // SAFETY: every version starts with the mask.
         let params = Self { raw, mask: unsafe { (*raw).op_attr_mask } };
-        if params.has(unwanted | UCP_OP_ATTR_FIELD_MEMH)
-            || params.memory_type().is_some_and(|kind| kind != UCS_MEMORY_TYPE_HOST)
-        {
+        if params.has(unwanted | UCP_OP_ATTR_FIELD_MEMH) || !params.is_surely_host() {
             return None;
         }
         let datatype = params.datatype().unwrap_or(BYTE);
@@ -152,10 +158,7 @@ impl Params {
     /// The length of a contiguous host buffer that needs no further thought.
     #[inline(always)]
     pub fn plain_length(self, address: *const c_void, count: usize) -> Option<usize> {
-        if self.has(UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FIELD_MEMORY_TYPE)
-            && (self.has(UCP_OP_ATTR_FIELD_MEMH)
-                || self.memory_type() != Some(UCS_MEMORY_TYPE_HOST))
-        {
+        if self.has(UCP_OP_ATTR_FIELD_MEMH) || !self.is_surely_host() {
             return None;
         }
         contiguous_length(self.datatype().unwrap_or(BYTE), address, count)
@@ -184,13 +187,12 @@ impl Params {
     unsafe fn other_buffer(
         self,
         worker: &Worker,
-        mut address: *const c_void,
+        address: *const c_void,
         count: usize,
         direction: Direction,
     ) -> Result<Buffer> {
-        self.memory_type()
-            .map(|memory_type| check_memory_type(memory_type, worker.context()))
-            .transpose()?;
+        let hint = self.memory_type().map(|hint| gpu_kind(hint, worker.context())).transpose()?;
+        hint.flatten().map(|kind| kind.vendor.require()).transpose()?;
         let datatype = self.datatype().unwrap_or(BYTE);
         // SAFETY: as the callers vouch.
         unsafe {
@@ -199,9 +201,10 @@ impl Params {
                 .filter(|memh| !memh.is_null())
                 .zip(contiguous_length(datatype, address, count))
             {
-                address = object(memh)?.translate(address.cast(), length)?.cast();
+                return object(memh)?.buffer(address.cast(), length);
             }
-            buffer(address, count, datatype, direction)
+            let buffer = host_buffer(address, count, datatype, direction)?;
+            if self.is_surely_host() { Ok(buffer) } else { buffer.located() }
         }
     }
 
@@ -226,6 +229,16 @@ pub unsafe fn store<T>(place: *mut T, value: T) {
     }
 }
 
+/// The length of a contiguous buffer that cannot be GPU memory.
+#[inline(always)]
+pub fn host_length(
+    datatype: ucp_datatype_t,
+    address: *const c_void,
+    count: usize,
+) -> Option<usize> {
+    contiguous_length(datatype, address, count).filter(|_| !gpu::may_be_in_use())
+}
+
 #[inline(always)]
 pub fn contiguous_length(
     datatype: ucp_datatype_t,
@@ -239,7 +252,20 @@ pub fn contiguous_length(
 
 /// # Safety
 /// `count` elements of `datatype` at `address` stay valid until the operation completes.
+#[inline(always)]
 pub unsafe fn buffer(
+    address: *const c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    direction: Direction,
+) -> Result<Buffer> {
+    // SAFETY: as the caller vouches.
+    unsafe { host_buffer(address, count, datatype, direction) }?.located()
+}
+
+/// # Safety
+/// As for [`buffer`], and unless the result is located, the elements are host memory.
+pub unsafe fn host_buffer(
     address: *const c_void,
     count: usize,
     datatype: ucp_datatype_t,

@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use ::ucp::{Atomic, AtomicOp, Buffer, Call, Endpoint, Outcome};
+use ::ucp::{Atomic, AtomicOp, Buffer, Call, Endpoint, Outcome, gpu};
 
 use super::*;
 
@@ -211,6 +211,19 @@ unsafe fn read_word(word: *const c_void, width: usize) -> u64 {
     }
 }
 
+/// The same from memory of any kind.
+#[inline(always)]
+unsafe fn load_word(word: *const c_void, width: usize) -> Result<u64> {
+    // SAFETY: as the caller vouches.
+    unsafe {
+        if gpu::may_be_in_use() && matches!(width, 4 | 8) {
+            let copy = gpu::load_word(word.cast(), width)?;
+            return Ok(read_word(copy.as_ptr().cast(), width));
+        }
+        Ok(read_word(word, width))
+    }
+}
+
 impl AtomicCall {
     /// # Safety
     /// `rkey` is null or live, and `reply` is null or lasts until completion.
@@ -237,7 +250,7 @@ impl AtomicCall {
         }
         // SAFETY: as the caller vouches.
         unsafe {
-            let swap = if op == AtomicOp::CompareSwap { read_word(reply, width) } else { 0 };
+            let swap = if op == AtomicOp::CompareSwap { load_word(reply, width)? } else { 0 };
             ep.atomic(
                 Atomic { op, wide: width == 8, operand, swap },
                 NonNull::new(reply.cast()),
@@ -318,7 +331,7 @@ unsafe extern "C" fn atomic_op_in_full(
             .ok_or_else(|| invalid("an atomic needs a contiguous datatype and a count of 1"))?
             >> UCP_DATATYPE_SHIFT) as usize;
         let (operand, reply) = (
-            read_word(present(buffer, "the operand")?, width),
+            load_word(present(buffer, "the operand")?, width)?,
             params.reply_buffer().unwrap_or(ptr::null_mut()),
         );
         AtomicCall { op, width, operand, reply }

@@ -1,4 +1,4 @@
-//! Memory events, and the registration cache that depends on them.
+//! Memory events, the registration cache that depends on them, and [GPU memory](gpu).
 //!
 //! Events come from a program that hooks its own allocator, as Open MPI does, or else from hooks
 //! that [`require`] puts into libc. Until then rucx patches nothing.
@@ -20,6 +20,7 @@
 mod cache;
 mod events;
 mod fork;
+pub mod gpu;
 #[cfg_attr(all(target_arch = "x86_64", target_env = "gnu"), path = "hooks/mod.rs")]
 #[cfg_attr(not(all(target_arch = "x86_64", target_env = "gnu")), path = "hooks/absent.rs")]
 mod hooks;

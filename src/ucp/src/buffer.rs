@@ -3,6 +3,9 @@
 use std::{ffi::c_void, mem, slice};
 
 use ucs::{Result, Status};
+use uct::gpu::{Chunk, GpuBuffer, Place};
+
+use crate::gpu::status_of;
 
 /// One piece of a scattered buffer.
 #[derive(Clone, Copy)]
@@ -57,6 +60,10 @@ enum Layout {
     },
     Packed(Session, Pack),
     Unpacked(Session, Unpack),
+    /// One piece or many, of which at least one is GPU memory.
+    Gpu(Box<GpuBuffer>),
+    /// A part of such a buffer, on its way out.
+    Staged(Box<Chunk>),
 }
 
 /// Memory that the user has lent for one operation. It is dropped before the operation's request
@@ -128,6 +135,59 @@ impl Buffer {
         }
     }
 
+    /// # Safety
+    /// As for [`Self::contiguous`], and the bytes lie at `place`.
+    pub(crate) unsafe fn on_gpu(place: Place, address: usize, length: usize) -> Self {
+        // SAFETY: as the caller vouches.
+        let buffer = || Box::new(unsafe { GpuBuffer::contiguous(place, address, length) });
+        if length == 0 { Self::EMPTY } else { Self { length, layout: Layout::Gpu(buffer()) } }
+    }
+
+    pub(crate) fn staged(chunk: Chunk) -> Self {
+        Self { length: chunk.length, layout: Layout::Staged(Box::new(chunk)) }
+    }
+
+    /// The same buffer, aware of any GPU memory in it. Without this it is taken for host memory.
+    #[inline]
+    pub fn located(self) -> Result<Self> {
+        if uct::gpu::may_be_in_use() { self.ask_runtimes() } else { Ok(self) }
+    }
+
+    #[inline(never)]
+    fn ask_runtimes(mut self) -> Result<Self> {
+        let mut offset = 0;
+        let pieces = std::iter::from_fn(|| {
+            let IoVec { address, length } = self.locate(offset);
+            offset += length;
+            (length > 0).then(|| (address.expose_provenance(), length))
+        });
+        // SAFETY: the constructor's caller vouched for the pieces.
+        if let Some(buffer) = unsafe { GpuBuffer::locate(pieces) }? {
+            self.layout = Layout::Gpu(Box::new(buffer));
+        }
+        Ok(self)
+    }
+
+    #[inline(always)]
+    pub(crate) fn gpu(&self) -> Option<&GpuBuffer> {
+        if let Layout::Gpu(buffer) = &self.layout { Some(buffer) } else { None }
+    }
+
+    #[inline(always)]
+    pub(crate) fn gpu_mut(&mut self) -> Option<&mut GpuBuffer> {
+        if let Layout::Gpu(buffer) = &mut self.layout { Some(buffer) } else { None }
+    }
+
+    /// Waits for the pieces that are still on their way to GPU memory, unless `status` is a failure
+    /// already, and gives the status for the request.
+    #[inline(always)]
+    pub(crate) fn settle(&mut self, status: Status) -> Status {
+        match self.gpu_mut() {
+            Some(buffer) if !status.is_error() => status_of(buffer.settle()),
+            _ => status,
+        }
+    }
+
     #[inline(always)]
     pub fn length(&self) -> usize {
         self.length
@@ -155,7 +215,7 @@ impl Buffer {
             &Layout::Scattered { pieces, index, start } => {
                 Layout::Scattered { pieces, index, start }
             }
-            Layout::Packed(..) | Layout::Unpacked(..) => return None,
+            _ => return None,
         };
         Some(Self { length: self.length, layout })
     }
@@ -166,7 +226,10 @@ impl Buffer {
         let none = IoVec { address: std::ptr::dangling_mut(), length: 0 };
         let (piece, start) = match &mut self.layout {
             _ if offset >= self.length => return none,
-            Layout::Packed(..) | Layout::Unpacked(..) => return none,
+            Layout::Packed(..) | Layout::Unpacked(..) | Layout::Gpu(_) => return none,
+            Layout::Staged(chunk) => {
+                (IoVec { address: chunk.bytes().as_mut_ptr(), length: self.length }, 0)
+            }
             Layout::Contiguous(address) => (IoVec { address: *address, length: self.length }, 0),
             Layout::Scattered { pieces, index, start } => {
                 // SAFETY: the constructor's caller vouched for the list, whose lengths add up to
@@ -196,8 +259,12 @@ impl Buffer {
         unsafe { slice::from_raw_parts(address, length) }
     }
 
+    /// For GPU memory it is pinned room, from which [`Piece::write`](crate::link::Piece) moves on.
     #[inline]
     pub(crate) fn span_mut(&mut self, offset: usize) -> &mut [u8] {
+        if self.gpu().is_some() {
+            return self.gpu_mut().and_then(|buffer| buffer.room(offset).ok()).unwrap_or_default();
+        }
         let IoVec { address, length } = self.locate(offset);
         // SAFETY: the run lies in the buffer, which was lent to be received into.
         unsafe { slice::from_raw_parts_mut(address, length) }
@@ -217,6 +284,9 @@ impl Buffer {
     }
 
     fn write_pieces(&mut self, mut offset: usize, mut bytes: &[u8]) -> Status {
+        if let Some(buffer) = self.gpu_mut() {
+            return status_of(buffer.write(offset, bytes).and_then(|()| buffer.settle()));
+        }
         if let (Layout::Unpacked(session, unpack), [_, ..]) = (&self.layout, bytes) {
             // SAFETY: the range lies within the packed size.
             let status =
@@ -251,6 +321,10 @@ impl Buffer {
     #[inline]
     pub(crate) fn read_into(&mut self, offset: usize, room: &mut [u8]) -> Result<usize> {
         let most = room.len();
+        if let Some(buffer) = self.gpu_mut() {
+            let length = most.min(buffer.length() - offset);
+            return buffer.read(offset, &mut room[..length]).map(|()| length);
+        }
         let Layout::Packed(session, pack) = &self.layout else {
             let span = self.span(offset);
             let length = span.len().min(most);

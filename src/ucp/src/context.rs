@@ -40,6 +40,7 @@ pub struct Context {
     pub(crate) user_area: UserArea,
     pub(crate) regions: Regions,
     pub(crate) adapters: Adapters,
+    pub(crate) imports: Arc<uct::gpu::Imports>,
 }
 
 impl Context {
@@ -65,6 +66,7 @@ impl Context {
             features,
             api_minor,
             shared_by_threads,
+            imports: uct::gpu::Imports::new(&settings).into(),
             adapters: Adapters::new(&resources, &settings),
             regions: Regions::new(settings.clone(), shares_memory),
             settings,

@@ -9,6 +9,7 @@ use crate::{
     Context,
     am::ActiveMessages,
     endpoint::Endpoints,
+    gpu::Copying,
     link::{Link, LinkKey},
     listener::Listeners,
     op::Op,
@@ -20,7 +21,9 @@ use crate::{
 };
 
 pub(crate) struct Core {
-    /// Dropped first, since a pull may have to wait for its sender's last write.
+    /// Dropped before all that they use, and before anything waits for a peer.
+    pub copies: VecDeque<Copying>,
+    /// Dropped early, since a pull may have to wait for its sender's last write.
     pub pulls: VecDeque<Pulling>,
     pub pushes: VecDeque<Pushing>,
     pub links: Slab<Link>,
@@ -59,6 +62,11 @@ impl Core {
     /// Whether progress has work to do even if nothing arrives.
     #[inline(always)]
     pub fn has_chores(&self) -> bool {
-        (self.backlog.len() | self.pulls.len() | self.pushes.len() | self.am.orphans()) != 0
+        (self.backlog.len()
+            | self.pulls.len()
+            | self.pushes.len()
+            | self.copies.len()
+            | self.am.orphans())
+            != 0
     }
 }

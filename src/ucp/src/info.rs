@@ -138,7 +138,7 @@ impl Endpoint {
                                 Some(interface.speed()).filter(|speed| *speed > 0)
                             }
                             Device::Ib(port) => Some(port.megabits),
-                            Device::Memory => None,
+                            Device::Memory | Device::Gpu(_) => None,
                         },
                     );
                 (

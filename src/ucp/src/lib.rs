@@ -17,6 +17,7 @@ mod direct;
 mod endpoint;
 #[cfg(fuzzing)]
 pub mod fuzz;
+pub mod gpu;
 mod info;
 mod link;
 mod listener;

@@ -104,6 +104,11 @@ messages! {
     /// each rail.
     19 TagExposed { tag, op, length, address, epoch, keys, more_keys }
     20 ActiveExposed { envelope, op, length, address, epoch, keys, more_keys }
+    /// The payload is the IPC handle of the GPU memory that the offer `op`, which follows, lies in.
+    24 Export { op }
+    /// As `Ready`, with the IPC handle of the receiver's buffer, to which the sender may copy.
+    25 Fill { op, sink }
+    26 Filled { sink, status }
 }
 
 impl Message {

@@ -77,6 +77,7 @@ impl Core {
     }
 
     pub(crate) fn end_op(&mut self, key: OpKey, status: Status) {
+        self.finish_fill(key);
         let Some(Op { link: link_key, request, kind, .. }) = self.ops.remove(key) else { return };
         self.count_out(link_key, kind.is_read());
         let close = if let OpKind::Offer(outbound) = kind {
@@ -98,7 +99,7 @@ impl Core {
         let (op, Op { kind: OpKind::Atomic(result), request, .. }) = self.op_named(key, op)? else {
             return None;
         };
-        let request = request.take()?;
+        let request = request.take_if(|_| !result.on_gpu)?;
         result.store(value);
         self.ops.remove(op);
         self.count_out(key, true);
@@ -126,7 +127,7 @@ impl Core {
             return self.end_op(key, status);
         }
         match &op.kind {
-            OpKind::Atomic(result) if status == Status::OK => result.store(value),
+            OpKind::Atomic(result) if status == Status::OK => status = result.store(value),
             OpKind::Incoming(_) if status == Status::OK => return,
             &OpKind::Incoming(Incoming { offer, .. }) => {
                 return self.end_incoming(key, link, offer, status, status);

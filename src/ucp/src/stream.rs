@@ -31,8 +31,13 @@ impl Receive {
     #[inline(always)]
     fn fill(&mut self, piece: Piece<'_>) -> usize {
         let length = piece.length().min(self.buffer.length() - self.filled);
-        if let (Piece::Bytes(bytes), Status::OK) = (piece, self.status) {
-            self.status = self.buffer.write(self.filled, &bytes[..length]);
+        if self.status == Status::OK {
+            let part = if let Piece::Bytes(bytes) = piece {
+                Piece::Bytes(&bytes[..length])
+            } else {
+                piece
+            };
+            self.status = part.write(&mut self.buffer, self.filled);
         }
         self.filled += length;
         length
@@ -48,7 +53,8 @@ impl Receive {
     }
 
     #[inline(always)]
-    fn finish(self, completions: &mut Completions, status: Status) {
+    fn finish(mut self, completions: &mut Completions, status: Status) {
+        self.status = self.buffer.settle(self.status);
         drop(self.buffer);
         self.request.set_info(Info { tag: 0, length: self.filled });
         completions.finish(self.request, if self.status.is_error() { self.status } else { status });

@@ -11,6 +11,7 @@ pub mod cm;
 mod conformance;
 #[cfg(fuzzing)]
 pub mod fuzz;
+pub mod gpu;
 mod handshake;
 pub mod ib;
 mod lane;

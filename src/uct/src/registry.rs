@@ -8,7 +8,11 @@ use ucs::{
     os::netif::{self, Interface},
 };
 
-use crate::{Ifaces, ib, sm, tcp};
+use crate::{
+    Ifaces,
+    gpu::{self, Vendor},
+    ib, sm, tcp,
+};
 
 /// One transport.
 pub struct Tl {
@@ -30,6 +34,8 @@ pub enum Device {
     /// One address of a network interface.
     Net(Interface),
     Ib(Arc<ib::IbPort>),
+    /// All GPUs of one vendor, under the name that UCX gives them.
+    Gpu(&'static str),
 }
 
 impl Device {
@@ -38,6 +44,7 @@ impl Device {
             Self::Memory => "memory",
             Self::Net(interface) => &interface.name,
             Self::Ib(port) => &port.name,
+            Self::Gpu(name) => name,
         }
     }
 }
@@ -113,8 +120,40 @@ pub static UD_VERBS: Tl = Tl {
 /// Fastest first, which is the order in which a peer is tried.
 pub static TRANSPORTS: [&Tl; 7] = [&SELF, &POSIX, &SYSV, &CMA, &RC_VERBS, &UD_VERBS, &TCP];
 
+const fn gpu_tl(
+    name: &'static str,
+    id: u8,
+    aliases: &'static [&'static str],
+    query_devices: fn() -> Result<Vec<Device>>,
+) -> Tl {
+    Tl {
+        name,
+        id,
+        aliases,
+        devices: ("UCX_ACC_DEVICES", |_| &AllowList::All),
+        query_devices,
+        open: |_, _| Ok(()),
+    }
+}
+
+fn gpus(vendor: Vendor, name: &'static str) -> Result<Vec<Device>> {
+    Ok(vendor.is_present().then_some(Device::Gpu(name)).into_iter().collect())
+}
+
+/// They have no interface of their own, and serve those above.
+pub static GPU_TRANSPORTS: [Tl; 4] = [
+    gpu_tl("cuda_copy", 8, &["cuda"], || gpus(Vendor::Cuda, "cuda")),
+    gpu_tl("cuda_ipc", 9, &["cuda"], || gpus(Vendor::Cuda, "cuda")),
+    gpu_tl("rocm_copy", 10, &["rocm"], || gpus(Vendor::Rocm, "rocm_cpy")),
+    gpu_tl("rocm_ipc", 11, &["rocm"], || gpus(Vendor::Rocm, "rocm_ipc")),
+];
+
+fn every_tl() -> impl Iterator<Item = &'static Tl> {
+    TRANSPORTS.into_iter().chain(&GPU_TRANSPORTS)
+}
+
 pub fn find_tl(name: &str) -> Option<&'static Tl> {
-    TRANSPORTS.into_iter().find(|tl| tl.name == name)
+    every_tl().find(|tl| tl.name == name)
 }
 
 impl Tl {
@@ -126,6 +165,14 @@ impl Tl {
     /// Whether it carries messages to other processes through shared memory.
     pub fn shares_memory(&self) -> bool {
         self.aliases.contains(&"mm")
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        GPU_TRANSPORTS.iter().any(|tl| tl.id == self.id)
+    }
+
+    pub(crate) fn is_allowed(&self, settings: &Settings) -> bool {
+        allows(&settings.tls, |word| self.answers_to(word))
     }
 
     /// A leading `\` rules aliases out. A suffix such as `:aux` restricts a transport to uses
@@ -191,8 +238,9 @@ pub fn select(settings: &Settings) -> Result<Vec<Resource>> {
     let (mut resources, mut names) = (Vec::new(), Vec::new());
     // Several transports share a setting, and a device that it names need exist for only one.
     let mut lists = BTreeMap::<_, (&AllowList, Vec<String>)>::new();
-    for tl in TRANSPORTS {
-        if allows(&settings.tls, |word| tl.answers_to(word)) {
+    gpu::enable(settings);
+    for tl in every_tl() {
+        if tl.is_allowed(settings) {
             let mut devices = (tl.query_devices)().unwrap_or_else(|error| {
                 ucs::warn!("{} is not available: {error}", tl.name);
                 Vec::new()
@@ -207,7 +255,7 @@ pub fn select(settings: &Settings) -> Result<Vec<Resource>> {
             if !devices.is_empty() {
                 resources.push(Resource { tl: tl.name, devices });
             }
-        } else if tl.is_verbs() && !ib::is_present() {
+        } else if tl.is_gpu() || tl.is_verbs() && !ib::is_present() {
             continue;
         }
         names.extend(tl.aliases.iter().chain([&tl.name]));
@@ -217,7 +265,10 @@ pub fn select(settings: &Settings) -> Result<Vec<Resource>> {
         let present: Vec<_> = present.iter().map(String::as_str).collect();
         warn_of_absent("device", setting, list, &present);
     }
-    if resources.iter().all(|resource| resource.tl == CMA.name) {
+    if resources
+        .iter()
+        .all(|resource| resource.tl == CMA.name || matches!(resource.devices[0], Device::Gpu(_)))
+    {
         return Err(Status::NO_DEVICE.because(format_args!(
             "no usable transport is left by UCX_TLS={} and UCX_NET_DEVICES={}; \
              messages need one of self, posix (sm), tcp and an RDMA transport",
@@ -238,7 +289,7 @@ mod tests {
         Ok(resources
             .iter()
             .map(|r| r.tl)
-            .filter(|tl| *tl != "tcp" && !tl.ends_with("_verbs"))
+            .filter(|tl| *tl != "tcp" && !tl.contains('_'))
             .collect::<Vec<_>>()
             .join(","))
     }

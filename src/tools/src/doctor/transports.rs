@@ -2,6 +2,7 @@
 
 use std::{fs, io, path::Path};
 
+use ucm::gpu::Vendor;
 use ucs::config::Settings;
 
 use super::{
@@ -28,9 +29,7 @@ const ABSENT: &[(&str, Absent)] = &[
     ("dc", Absent::Replaced("rc")),
     ("srd", Absent::Drives("an EFA adapter", Some("/sys/module/efa"))),
     ("gga", Absent::Drives("a BlueField adapter", None)),
-    ("cuda", Absent::Drives("an NVIDIA GPU", Some("/dev/nvidiactl"))),
     ("gdr_copy", Absent::Drives("a GDRCopy driver", Some("/dev/gdrdrv"))),
-    ("rocm", Absent::Drives("an AMD GPU", Some("/dev/kfd"))),
     ("ze", Absent::Drives("an Intel GPU", None)),
     ("gaudi", Absent::Drives("a Gaudi accelerator", None)),
     ("ugni", Absent::Drives("a Cray Gemini or Aries adapter", Some("/dev/kgni0"))),
@@ -64,7 +63,11 @@ pub fn try_all(installation: &Installation, settings: &Settings) -> Vec<Finding>
                 .fix("mend what the message or a check below names"),
         }
     });
-    tried.chain([rdmacm()]).chain(ABSENT.iter().map(|&(name, kind)| absent(name, kind))).collect()
+    tried
+        .chain([rdmacm()])
+        .chain(Vendor::ALL.map(gpu))
+        .chain(ABSENT.iter().map(|&(name, kind)| absent(name, kind)))
+        .collect()
 }
 
 /// `None` if this process can reach an RDMA adapter.
@@ -96,6 +99,23 @@ fn rdmacm() -> Finding {
             "its library and device are here; no connection was tried".to_owned(),
         ),
     })
+}
+
+fn gpu(vendor: Vendor) -> Finding {
+    let name = vendor.prefix();
+    if !vendor.has_kernel_driver() {
+        return Finding::new(
+            name,
+            Status::Unavailable,
+            format!("it needs a {vendor} GPU, and none is here"),
+        );
+    }
+    Vendor::enable([vendor]);
+    match vendor.allocate(1, false) {
+        Ok(_) => Finding::new(name, Status::Ok, "its runtime allocates memory; no transfer was tried".to_owned()),
+        Err(error) => Finding::new(name, Status::Unavailable, format!("its driver is here, but: {error}"))
+            .fix("install the vendor's runtime, and give this process the GPU (Docker: --gpus, --device)"),
+    }
 }
 
 /// Whether there is such a file, or such a directory with something in it.

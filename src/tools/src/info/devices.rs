@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use serde_json::{Map, Value, json};
+use ucm::gpu::Vendor;
 
 use super::Section;
 use crate::api::{
@@ -86,10 +87,21 @@ pub fn section(api: &Api, only: Option<&str>) -> Result<Section> {
         text += &facts.text;
         managers.push(facts.members);
     }
-    if let Some(name) = only {
-        ensure!(!domains.is_empty(), "this machine has no transport '{name}'; -d alone lists them");
+    let gpus: Vec<_> = (Vendor::ALL.into_iter().filter(|vendor| vendor.has_kernel_driver()))
+        .flat_map(|vendor| ["copy", "ipc"].map(|way| format!("{}_{way}", vendor.prefix())))
+        .filter(|name| only.is_none_or(|only| only == name))
+        .collect();
+    for name in &gpus {
+        text +=
+            &format!("#\n#      Transport: {name}\n#           Type: accelerator, for UCP only\n");
     }
-    let json = json!({ "memory_domains": domains, "connection_managers": managers });
+    if let Some(name) = only {
+        ensure!(
+            !domains.is_empty() || !gpus.is_empty(),
+            "this machine has no transport '{name}'; -d alone lists them"
+        );
+    }
+    let json = json!({ "memory_domains": domains, "connection_managers": managers, "gpu_transports": gpus });
     Ok(Section { key: "devices", text, json })
 }
 

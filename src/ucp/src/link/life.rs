@@ -116,6 +116,7 @@ impl Core {
 
     /// Ends every request of `ep` with `status`, and leaves the link fit for its other users.
     pub(crate) fn abort(&mut self, ep: &Endpoint, status: Status) {
+        self.finish_copies();
         let key = ep.link.get();
         let Some(link) = self.links.get(key) else { return };
         let has_ops = link.ops > 0;
@@ -203,12 +204,14 @@ impl Core {
 
     /// Removes a link. All that depended on it ends with `status`; the operations are counted.
     pub(super) fn end_link(&mut self, key: LinkKey, status: Status) -> usize {
+        self.finish_copies();
         self.forget_link(key);
         self.dialing.remove(&key);
         let Some(mut link) = self.links.remove(key) else { return 0 };
         if let Some(Lane::Rc(lane)) = &link.lane {
             lane.halt();
         }
+        self.forget_exports(link.exports.take());
         let mut failed = self.drop_sends(&mut link, status);
         for rail in link.rails.take().into_iter().flatten() {
             self.end_link(rail, status);

@@ -67,6 +67,7 @@ pub(crate) struct Link {
     /// The message that is arriving, and how many of its bytes are still to come.
     inflow: Option<(Inflow, usize)>,
     pub rma: Accesses,
+    pub exports: Option<Box<crate::gpu::Exports>>,
     /// The operations that wait for an answer.
     pub ops: u32,
 
@@ -109,6 +110,7 @@ impl Link {
             in_backlog: false,
             inflow: None,
             rma: Accesses::default(),
+            exports: None,
             ops: 0,
             endpoints: Vec::new(),
             users: 0,

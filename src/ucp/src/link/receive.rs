@@ -12,6 +12,7 @@ use crate::{
     buffer::Collector,
     core::Core,
     endpoint::EpKey,
+    gpu::{GpuPut, status_of},
     message::{self, Message, TAG},
     op::{Op, OpKey, OpKind},
     request::Request,
@@ -45,6 +46,7 @@ pub(crate) enum Sink {
     Whole(Collector, Box<Inflow>),
     /// A put, at an address in the region.
     Region(Arc<Region>),
+    GpuRegion(Box<GpuPut>),
 }
 
 /// A payload that is on its way.
@@ -69,10 +71,14 @@ impl Piece<'_> {
         }
     }
 
+    /// GPU memory has the bytes only after [`Buffer::settle`].
+    #[inline(always)]
     pub fn write(self, buffer: &mut Buffer, offset: usize) -> Status {
-        match self {
-            Self::Bytes(bytes) => buffer.write(offset, bytes),
-            Self::Placed(_) => Status::OK,
+        match (self, buffer.gpu_mut()) {
+            (Self::Bytes(bytes), None) => buffer.write(offset, bytes),
+            (Self::Placed(_), None) => Status::OK,
+            (Self::Bytes(bytes), Some(buffer)) => status_of(buffer.write(offset, bytes)),
+            (Self::Placed(length), Some(buffer)) => status_of(buffer.placed(offset, length)),
         }
     }
 
@@ -198,6 +204,14 @@ impl Core {
                 .map_or(Sink::Nowhere, Sink::Stream)
                 .into(),
             (Message::Put { region, address }, _) => self.on_put(key, region, address, length),
+            (Message::Export { op }, _) => {
+                self.on_export(key, op, payload);
+                Sink::Nowhere.into()
+            }
+            (Message::Fill { op, sink }, _) => {
+                self.on_fill(key, op, sink, payload).ok_or(BROKEN)?;
+                Sink::Nowhere.into()
+            }
             _ if length > 0 => return Err(BROKEN),
             _ => return self.on_control(key, message).ok_or(BROKEN),
         };
@@ -238,6 +252,7 @@ impl Core {
             Message::Done { op, status, value } => {
                 self.on_done(key, op, message::status_from(status), value)
             }
+            Message::Filled { sink, status } => self.on_filled(key, sink, status)?,
             Message::Revoke { tag, op } => self.on_revoke(key, tag, op),
             Message::Get { region, address, length, op } => {
                 self.on_get(key, region, address, length, op)
@@ -286,6 +301,7 @@ impl Core {
             Sink::Stream(ep) => self.on_stream_piece(*ep, piece, ends),
             Sink::Op(op) => self.on_data_piece(*op, offset, piece),
             Sink::Region(region) => self.on_put_piece(key, region, offset, piece),
+            Sink::GpuRegion(put) => self.on_gpu_put_piece(key, put, offset, piece, ends),
         }
         match (self.links.get_mut(key), inflow.sink) {
             (_, Sink::Unexpected { tag, ack, bytes }) if ends => {
@@ -306,9 +322,10 @@ impl Core {
 
     pub(super) fn end_sink(&mut self, sink: Sink, ending: Status) {
         match sink {
-            Sink::Receive { buffer, request, status } => {
+            Sink::Receive { mut buffer, request, status } => {
+                let status = buffer.settle(if status.is_error() { status } else { ending });
                 drop(buffer);
-                self.completions.finish(request, if status.is_error() { status } else { ending });
+                self.completions.finish(request, status);
             }
             Sink::Whole(_, inner) => self.end_sink(inner.sink, ending),
             _ => {}
@@ -335,6 +352,7 @@ impl Destinations for Core {
                 pin = region.pin();
                 pin.as_mut().map(|pin| pin.bytes_from(*offset))
             }
+            Sink::GpuRegion(put) => Some(put.buffer.span_mut(*offset)),
             Sink::Receive { .. } | Sink::Stream(_) | Sink::Nowhere => None,
         };
         read(destination.unwrap_or_default())

@@ -7,8 +7,8 @@ use uct::{Ep, Gather, Lane, Sent, ib::rc::Work};
 
 use super::{Link, LinkKey};
 use crate::{
-    Buffer, Handle, core::Core, endpoint::EpKey, message::Message, op::OpKey, request::Request,
-    rma::Pin, rndv::NextPiece,
+    Buffer, Handle, core::Core, endpoint::EpKey, gpu::Chunks, message::Message, op::OpKey,
+    request::Request, rma::Pin, rndv::NextPiece,
 };
 
 /// The most pieces of large payloads that one link sends before other work gets a turn.
@@ -36,14 +36,23 @@ impl Body {
         Self { own: Vec::new(), own_sent: 0, buffer, offset, end: offset + length }
     }
 
-    /// `prefix` and all of `buffer`. A generic datatype is packed now.
+    /// `prefix` and all of `buffer`. A generic datatype is packed now, and GPU memory copied.
     pub fn new(prefix: &[u8], buffer: Buffer) -> Result<Self> {
         let mut body =
             Self { own: prefix.to_vec(), own_sent: 0, offset: 0, end: buffer.length(), buffer };
-        if body.buffer.is_generic() {
+        if body.buffer.is_generic() || body.buffer.gpu().is_some() {
             body.detach()?;
         }
         Ok(body)
+    }
+
+    /// The chunk of GPU memory at `offset`, which moves past it.
+    pub fn chunk(buffer: &mut Buffer, offset: &mut usize) -> Result<Self> {
+        let buffer = buffer.gpu_mut().expect("the caller has looked");
+        let chunk = buffer.take_chunk(*offset..buffer.length())?;
+        let length = chunk.length;
+        *offset += length;
+        Ok(Self::range(Buffer::staged(chunk), 0, length))
     }
 
     /// What is left, if that is one run of the user's memory.
@@ -111,6 +120,7 @@ impl Outgoing {
 
 pub(crate) enum Entry {
     Send(Outgoing),
+    Chunks(EpKey, Box<Chunks>),
     /// Nothing after it is begun until its answer has come.
     Barrier(Message),
     /// Finishes when all before it have left.
@@ -130,6 +140,7 @@ impl Entry {
         match self {
             Self::Send(Outgoing { ep, .. })
             | Self::Mark(ep, _)
+            | Self::Chunks(ep, _)
             | Self::Local(ep, ..)
             | Self::Work(ep, _)
             | Self::Deferred(ep, ..) => *ep,
@@ -139,6 +150,10 @@ impl Entry {
 }
 
 impl Link {
+    pub(crate) fn resume_with(&mut self, ep: EpKey, rest: Box<Chunks>) {
+        self.queue.push_front(Entry::Chunks(ep, rest));
+    }
+
     fn refresh(&mut self) {
         let waiting = self.current.is_some() || !self.replies.is_empty() || !self.queue.is_empty();
         self.set_clear(self.lane.is_some() && !waiting && !self.rma.stalled);
@@ -200,6 +215,9 @@ impl Core {
         buffer: Buffer,
         request: Request,
     ) {
+        if Chunks::suit(&message, &buffer) {
+            return self.post(key, Entry::Chunks(ep.key, Chunks::new(message, buffer, request)));
+        }
         match Body::new(prefix, buffer) {
             Ok(body) => {
                 self.post(key, Entry::Send(Outgoing::new(message, body, ep.key, Some(request))))
@@ -359,6 +377,11 @@ impl Core {
                     self.take_slot(key, &mut outgoing.message);
                     return Some(outgoing);
                 }
+                Entry::Chunks(ep, chunks) => {
+                    if let Some(outgoing) = self.next_chunk(key, ep, chunks) {
+                        return Some(outgoing);
+                    }
+                }
                 Entry::Barrier(message) => {
                     link.rma.stalled = true;
                     return Some(Outgoing::bare(message));
@@ -390,6 +413,7 @@ impl Core {
             Entry::Mark(_, request)
             | Entry::Local(_, request, _)
             | Entry::Deferred(_, request, _) => self.completions.finish(request, status),
+            Entry::Chunks(_, chunks) => self.completions.finish(chunks.into_request(), status),
             Entry::Barrier(_) => {}
         }
     }

@@ -46,6 +46,7 @@ impl Core {
         let (action, buffer, need) = match access {
             Access::Put(buffer) => (Action::Write(at), buffer, Adapters::SOURCE),
             Access::Get(buffer) => (Action::Read(at), buffer, Adapters::TARGET),
+            Access::Atomic(_, Some(result)) if result.on_gpu => return None,
             Access::Atomic(atomic, result) => {
                 let action = Action::Atomic(
                     atomic.for_adapter().filter(|_| {
@@ -63,10 +64,10 @@ impl Core {
                 });
             }
         };
-        let (address, length) =
-            (buffer.address()?, Some(buffer.length()).filter(|length| *length > 0)?);
-        let pin = || self.context.adapters.pin(lane.ports().take(1), address, length, need);
-        let pins = (!at_once).then(pin).flatten().unwrap_or_default();
+        let length = Some(buffer.length()).filter(|length| *length > 0)?;
+        let pin = || self.context.adapters.pin_buffer(lane.ports().take(1), buffer, length, need);
+        let unpinned = || Some((buffer.address()?, Pins::default()));
+        let (address, pins) = (!at_once).then(pin).flatten().or_else(unpinned)?;
         let local = Local { address, length, lkey: pins.lkey(0) };
         Some(Plan { work: Work { action, local, fenced: false, token: None }, pins })
     }

@@ -7,6 +7,7 @@
 use std::sync::{Arc, Mutex};
 
 use ucs::{config::AtomicMode, os::service::lock, wire::Reader};
+use uct::gpu::Place;
 use uct::ib::{
     Mr,
     rc::{AtomicKind, Loopback, Remote},
@@ -89,13 +90,21 @@ impl Adapters {
     ///
     /// # Safety
     /// Peers may access `extent` as its rights say, until [`Exposure::close`].
-    pub unsafe fn expose(&self, Extent { base, length, rights }: Extent) -> Exposure {
+    pub unsafe fn expose(
+        &self,
+        Extent { base, length, rights }: Extent,
+        place: Option<&Place>,
+    ) -> Exposure {
         self.sweep();
         let (mut exposure, mode) = (Exposure::default(), self.settings.rdma.atomic_mode);
-        let devices = self.devices.iter().filter(|_| length > 0 && (rights.read || rights.write));
+        let devices = self.devices.iter().filter(|_| {
+            length > 0
+                && (rights.read || rights.write)
+                && place.is_none_or(|place| self.reaches(place))
+        });
         for (index, (port, _)) in devices.enumerate().take(MAX_DEVICES) {
             let context = &port.domain.context;
-            let ability = if rights.read && rights.write {
+            let ability = if rights.read && rights.write && place.is_none() {
                 context.limits.atomic_cap
             } else {
                 sys::ATOMIC_NONE
@@ -118,7 +127,13 @@ impl Adapters {
             let unit = if loopback.is_some() { 8 } else { 1 };
             let range = base / unit * unit..(base + length).next_multiple_of(unit);
             // SAFETY: as the caller vouches.
-            match unsafe { Mr::new(context, range, access) } {
+            let registered = unsafe {
+                match place {
+                    None => Mr::new(context, range, access),
+                    Some(place) => super::gpu::register(port, place, range, access),
+                }
+            };
+            match registered {
                 Ok(mr) => {
                     exposure.keys.devices[index] =
                         Some(DeviceKey { domain: port.domain.id, rkey: mr.rkey, takes_atomics });

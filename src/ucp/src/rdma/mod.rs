@@ -7,6 +7,7 @@
 mod access;
 mod adapters;
 mod exposure;
+mod gpu;
 mod rendezvous;
 
 use ucs::Status;

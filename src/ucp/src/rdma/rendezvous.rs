@@ -45,9 +45,12 @@ impl Core {
         message: &mut Message,
     ) -> Option<Pins> {
         let Some(Lane::Rc(lane)) = &self.links.get(key)?.lane else { return None };
-        let source = buffer.address()?;
-        let pins =
-            self.context.adapters.pin(lane.ports(), source, buffer.length(), Adapters::OFFERED)?;
+        let (source, pins) = self.context.adapters.pin_buffer(
+            lane.ports(),
+            buffer,
+            buffer.length(),
+            Adapters::OFFERED,
+        )?;
         let [a, b, c, d] = pins.rkeys().map(u64::from);
         let (address, epoch, keys, more_keys) =
             (source as u64, lane.epoch(), a | b << 32, c | d << 32);
@@ -76,9 +79,13 @@ impl Core {
             let Some(Lane::Rc(lane)) = &mut self.links.get_mut(offer.link)?.lane else {
                 return None;
             };
-            let (target, rkeys) = (buffer.address()?, offer.keys?);
-            let pins =
-                self.context.adapters.pin(lane.ports(), target, offer.length, Adapters::TARGET)?;
+            let rkeys = offer.keys?;
+            let (target, pins) = self.context.adapters.pin_buffer(
+                lane.ports(),
+                &buffer,
+                offer.length,
+                Adapters::TARGET,
+            )?;
             let keys: [_; MAX_RAILS] = std::array::from_fn(|rail| {
                 (pins.lkey(rail).unwrap_or(0), (rkeys[rail / 2] >> (rail % 2 * 32)) as u32)
             });

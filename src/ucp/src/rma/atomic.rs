@@ -5,6 +5,10 @@ use std::{
     sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst},
 };
 
+use ucs::{Result, Status};
+
+use crate::{Buffer, gpu};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AtomicOp {
     Add,
@@ -72,14 +76,15 @@ impl Atomic {
 pub(crate) struct Fetched {
     place: NonNull<u8>,
     wide: bool,
+    pub on_gpu: bool,
 }
 
 impl Fetched {
     /// # Safety
     /// `place` is writable for the width until the operation completes.
     #[inline(always)]
-    pub unsafe fn new(place: NonNull<u8>, wide: bool) -> Self {
-        Self { place, wide }
+    pub unsafe fn new(place: NonNull<u8>, wide: bool) -> Result<Self> {
+        Ok(Self { place, wide, on_gpu: gpu::holds(place.as_ptr())? })
     }
 
     pub fn place(&self) -> *mut u8 {
@@ -87,7 +92,10 @@ impl Fetched {
     }
 
     #[inline(always)]
-    pub fn store(&self, value: u64) {
+    pub fn store(&self, value: u64) -> Status {
+        if self.on_gpu {
+            return self.store_on_gpu(value);
+        }
         // SAFETY: as the maker vouched.
         unsafe {
             if self.wide {
@@ -96,5 +104,15 @@ impl Fetched {
                 self.place.cast().write_unaligned(value as u32)
             }
         }
+        Status::OK
+    }
+
+    #[cold]
+    fn store_on_gpu(self, value: u64) -> Status {
+        let (wide, narrow) = (value.to_ne_bytes(), (value as u32).to_ne_bytes());
+        let bytes = if self.wide { &wide[..] } else { &narrow };
+        // SAFETY: as the maker vouched.
+        let buffer = unsafe { Buffer::contiguous(self.place(), bytes.len()) }.located();
+        gpu::reported(buffer).map_or_else(|status| status, |mut buffer| buffer.write(0, bytes))
     }
 }

@@ -8,6 +8,7 @@ use super::{Atomic, Description, Fetched, RemoteKey, Rights, region::store};
 use crate::{
     Buffer, Call, Endpoint, Immediate, Outcome,
     core::Core,
+    gpu,
     link::{Body, Entry, LinkKey, Outgoing},
     message::{Message, NONE},
     op::OpKind,
@@ -40,7 +41,7 @@ impl Access {
                 }
                 Self::Atomic(atomic, result) => {
                     let value = atomic.apply(target);
-                    result.inspect(|result| result.store(value));
+                    return result.map_or(Status::OK, |result| result.store(value));
                 }
             }
         }
@@ -50,16 +51,22 @@ impl Access {
 
 /// # Safety
 /// `target` is writable for the buffer's length.
-unsafe fn put_pieces(buffer: Buffer, mut target: *mut u8) -> Status {
+unsafe fn put_pieces(mut buffer: Buffer, mut target: *mut u8) -> Status {
     use uct::Gather;
     let length = buffer.length();
+    if let Some(buffer) = buffer.gpu_mut().filter(|_| length > 8) {
+        // SAFETY: as the caller vouches.
+        return gpu::status_of(
+            buffer.read(0, unsafe { slice::from_raw_parts_mut(target, length) }),
+        );
+    }
     match Body::new(&[], buffer) {
         // SAFETY: the pieces add up to the length.
         Ok(mut body) => body.drain(length, |piece| unsafe {
             store(piece, target);
             target = target.add(piece.len());
         }),
-        Err(error) => return error.status(),
+        Err(error) => return gpu::status_of(Err(error)),
     }
     Status::OK
 }
@@ -173,11 +180,11 @@ impl Endpoint {
             )));
         }
         // SAFETY: as the caller vouches.
-        let result = result.map(|place| unsafe { Fetched::new(place, atomic.wide) });
+        let result = result.map(|place| unsafe { Fetched::new(place, atomic.wide) }).transpose()?;
         let rights = Rights { read: result.is_some(), write: true };
         let unmapped;
         let key = if key.description.keys.device_atomics {
-            unmapped = RemoteKey { description: key.description, window: None };
+            unmapped = RemoteKey { description: key.description, window: None, gpu: None };
             &unmapped
         } else {
             key
@@ -298,6 +305,15 @@ impl Core {
         (key, at_once): (&RemoteKey, bool),
         request: Request,
     ) {
+        let (access, request) = match key.gpu.as_deref() {
+            None => (access, request),
+            Some(key) => {
+                match self.access_gpu((ep.key, link), (key, offset), at_once, access, request) {
+                    Some(as_message) => as_message,
+                    None => return,
+                }
+            }
+        };
         let Description { key: region, extent, ref keys, .. } = key.description;
         let address = (extent.base + offset) as u64;
         if self.context.adapters.exist() && key.window.is_none() {

@@ -21,7 +21,7 @@ use super::{
     Rights,
     region::{Extent, UNMAPPED},
 };
-use crate::{Context, rdma::Keys};
+use crate::{Context, gpu::GpuKey, rdma::Keys};
 
 const ENVELOPE: Envelope = Envelope { magic: *b"\x7frcK" };
 
@@ -32,13 +32,15 @@ pub(crate) struct Description {
     /// The machine and the depot at which the region's file is to be had.
     pub depot: Option<(u64, Identity)>,
     pub keys: Keys,
+    /// Whether it is GPU memory, whose file has only the first page.
+    pub on_gpu: bool,
 }
 
 impl Description {
     pub(super) fn pack(&self) -> Vec<u8> {
         let Extent { base, length, rights } = self.extent;
         let mut body = [self.key, base as u64, length as u64].map(u64::to_le_bytes).concat();
-        body.push(u8::from(rights.read) | u8::from(rights.write) << 1);
+        body.push(u8::from(rights.read) | u8::from(rights.write) << 1 | u8::from(self.on_gpu) << 2);
         self.keys.write(&mut body);
         if let Some((machine, depot)) = self.depot {
             body.extend(machine.to_le_bytes());
@@ -59,7 +61,7 @@ impl Description {
         };
         let keys = Keys::read(&mut reader)?;
         let depot = reader.u64().zip(Identity::read(&mut reader));
-        Some(Self { key, extent, depot, keys })
+        Some(Self { key, extent, depot, keys, on_gpu: rights & 4 != 0 })
     }
 }
 
@@ -88,6 +90,7 @@ impl Window {
 pub struct RemoteKey {
     pub(crate) description: Description,
     pub(super) window: Option<Window>,
+    pub(super) gpu: Option<Arc<GpuKey>>,
 }
 
 impl RemoteKey {
@@ -98,8 +101,13 @@ impl RemoteKey {
         prefix: impl Fn(usize) -> Option<&'a [u8]>,
     ) -> Result<Self> {
         let Self { description, .. } = Self::unpack_unmapped(prefix)?;
+        if description.on_gpu {
+            let page = context.regions.attach(&description);
+            let gpu = page.and_then(|page| GpuKey::new(page, context.imports.clone()));
+            return Ok(Self { description, window: None, gpu });
+        }
         let window = match context.regions.find(description.key) {
-            Some(own) if own.extent == description.extent => Some(Window {
+            Some(own) if own.extent == description.extent && own.gpu.is_none() => Some(Window {
                 base: ptr::with_exposed_provenance_mut(own.extent.base),
                 state: (&own.state).into(),
                 _holder: own,
@@ -112,7 +120,7 @@ impl RemoteKey {
                 _holder: mapping,
             }),
         };
-        Ok(Self { description, window })
+        Ok(Self { description, window, gpu: None })
     }
 
     /// The same for a key whose accesses all go over a connection.
@@ -122,7 +130,7 @@ impl RemoteKey {
         let description = description.map_err(|flaw| {
             Status::INVALID_PARAM.because(format_args!("cannot use the remote key: {flaw}"))
         })?;
-        Ok(Self { description, window: None })
+        Ok(Self { description, window: None, gpu: None })
     }
 
     /// Where the owner's `address` lies in this process.

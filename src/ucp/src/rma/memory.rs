@@ -18,13 +18,17 @@ use ucs::{
     config::Settings,
     os::{Mapping, Placement, fork::Generation, host, page_size, sealed_memfd, service::lock},
 };
-use uct::{Identity, sm::Depot};
+use uct::{
+    Identity,
+    gpu::{self, Kind},
+    sm::Depot,
+};
 
 use super::{
     Description, Region, RemoteKey, Rights,
     region::{Extent, UNMAPPED},
 };
-use crate::{Context, Features};
+use crate::{Buffer, Context, Features, gpu::GpuRegion};
 
 /// The files of allocated regions that this process holds open.
 static FILES: AtomicU64 = AtomicU64::new(0);
@@ -82,7 +86,8 @@ impl Regions {
         if let Some(mapping) = lock(&self.attached).get(&description.key).and_then(Weak::upgrade) {
             return Some(mapping);
         }
-        let length = description.extent.length.checked_add(page_size())?;
+        let length = if description.on_gpu { 0 } else { description.extent.length };
+        let length = length.checked_add(page_size())?;
         let fetched = Depot::fetch(depot, description.key, &self.settings.shm_dirs);
         let mapping = fetched.and_then(|file| {
             file.map(|file| Mapping::shared(file, 0..length, Placement::ANYWHERE)).transpose()
@@ -99,6 +104,13 @@ impl Regions {
         }
         attached.insert(description.key, Arc::downgrade(&mapping));
         Some(mapping)
+    }
+
+    /// The file of a region of GPU memory. `None` if there is no descriptor to spare.
+    fn publish(&self, export: &[u8]) -> Option<(Mapping, Option<Arc<OwnedFd>>)> {
+        let pages = self.allocate(1, Placement::ANYWHERE).ok()?;
+        _ = rustix::io::pwrite(pages.1.as_ref()?, export, GpuRegion::EXPORT_AT as u64);
+        Some(pages)
     }
 
     /// Each file takes a descriptor for as long as its region lives, so regions get at most half.
@@ -138,6 +150,7 @@ pub enum Allocation {
     /// The user's own, at this address.
     Existing(usize),
     New(Placement),
+    Gpu(Kind),
 }
 
 enum Origin {
@@ -162,7 +175,8 @@ impl Memory {
         length: usize,
         rights: Rights,
     ) -> Result<Self> {
-        let (base, pages) = match allocation {
+        let mut owned = None;
+        let (base, mut pages) = match allocation {
             Allocation::Existing(base)
                 if base.checked_add(length).is_none_or(|end| end > isize::MAX as usize) =>
             {
@@ -170,7 +184,10 @@ impl Memory {
                     .because(format_args!("{length} bytes at {base:#x} pass the end of memory")));
             }
             Allocation::Existing(base) => (base, None),
-            Allocation::New(_) if length == 0 => (0, None),
+            _ if length == 0 => (0, None),
+            Allocation::Gpu(Kind { vendor, managed }) => {
+                (owned.insert(vendor.allocate(length, managed)?).address, None)
+            }
             Allocation::New(placement) => {
                 let pages = context.regions.allocate(length, placement)?;
                 (pages.0.base().as_ptr().expose_provenance(), Some(pages))
@@ -178,12 +195,18 @@ impl Memory {
         };
         let extent = Extent { base, length, rights };
         let Features { rma, atomic32, atomic64, .. } = context.features;
+        let place = if pages.is_none() && length > 0 { gpu::locate(base)? } else { None };
+        if let Some(place) = place.filter(|_| rma && context.regions.shares) {
+            let export = context.imports.export(&place, base, length);
+            pages = export.and_then(|export| context.regions.publish(&export.encode()));
+        }
         // SAFETY: as the caller vouches; dropping closes it.
-        let expose = || unsafe { context.adapters.expose(extent) };
+        let expose = || unsafe { context.adapters.expose(extent, place.as_ref()) };
         let region = Arc::new(Region {
             exposure: (rma || atomic32 || atomic64).then(expose).unwrap_or_default(),
             key: host::random_u64()?,
             extent,
+            gpu: place.map(|place| GpuRegion::new(place, owned)),
             state: 0.into(),
             pages: pages.into(),
         });
@@ -231,6 +254,33 @@ impl Memory {
         self.extent().length
     }
 
+    /// `None` for host memory.
+    pub fn kind(&self) -> Option<Kind> {
+        let Origin::Own(region) = &self.origin else { return None };
+        region.gpu.as_ref().map(|gpu| gpu.place.kind())
+    }
+
+    /// The `length` bytes at `address` of this handle, as a buffer. No runtime is asked about those
+    /// that lie in it.
+    ///
+    /// # Safety
+    /// As for [`Buffer::contiguous`].
+    pub unsafe fn buffer(&self, address: *const u8, length: usize) -> Result<Buffer> {
+        let any = Rights { read: false, write: false };
+        let is_inside = self.extent().admit(address.addr() as u64, length, any).is_ok();
+        // SAFETY: as the caller vouches.
+        unsafe {
+            let buffer = Buffer::contiguous(self.translate(address, length)?, length);
+            match &self.origin {
+                _ if !is_inside => buffer.located(),
+                Origin::Own(region) => Ok(region.gpu.as_ref().map_or(buffer, |gpu| {
+                    Buffer::on_gpu(gpu.place, address.expose_provenance(), length)
+                })),
+                Origin::Imported(_) => Ok(buffer),
+            }
+        }
+    }
+
     /// Whether local peers can map it.
     pub fn is_shared(&self) -> bool {
         match &self.origin {
@@ -260,6 +310,7 @@ impl Memory {
                     key: region.key,
                     extent: region.extent,
                     keys: region.exposure.keys,
+                    on_gpu: region.gpu.is_some(),
                     depot: depot.map(|depot| (host::machine_id(), depot)),
                 }
             }
@@ -288,5 +339,6 @@ impl Drop for Memory {
                 );
             }
         }
+        region.gpu.iter().filter(|_| !self.generation.is_inherited()).for_each(|gpu| gpu.close());
     }
 }

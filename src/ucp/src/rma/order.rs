@@ -167,6 +167,7 @@ impl Core {
     pub(crate) fn flush_link(&mut self, key: LinkKey, ep: EpKey, request: Request) {
         fence(SeqCst);
         request.keep_behind_others();
+        self.await_copies(Some(ep), &request);
         let Some(link) = self.links.get_mut(key) else {
             return self.completions.finish(request, Status::OK);
         };
@@ -210,7 +211,7 @@ impl Core {
         rma.confirmed = rma.confirmed.max(writes);
         if status.is_error() {
             ucs::error!(
-                "the target refused a put or atomic, because its memory was unmapped or the key is not its own: {status}"
+                "the target refused a put or atomic, because its memory was unmapped, the key is not its own or its GPU failed: {status}"
             );
             rma.failed.get_or_insert(status);
         }
@@ -241,6 +242,7 @@ impl Worker {
         fence(SeqCst);
         self.with(|state| {
             let core = &mut state.core;
+            core.finish_copies();
             core.prune_unconfirmed();
             self.fenced.set(!core.unconfirmed.is_empty());
             for key in &core.unconfirmed {
@@ -257,6 +259,7 @@ impl Worker {
         fence(SeqCst);
         self.operate(call, |state, request| {
             let core = &mut state.core;
+            core.await_copies(None, &request);
             core.prune_unconfirmed();
             self.fenced.set(self.fenced.get() && !core.unconfirmed.is_empty());
             let is_only_busy = |key: &&LinkKey| {

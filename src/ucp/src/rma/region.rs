@@ -12,7 +12,7 @@ use std::{
 
 use ucs::{Status, os::Mapping, sync::Backoff};
 
-use crate::{Atomic, Buffer, rdma::Exposure};
+use crate::{Atomic, Buffer, gpu::GpuRegion, rdma::Exposure};
 
 /// What peers may do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +59,7 @@ pub(crate) struct Region {
     pub key: u64,
     pub extent: Extent,
     pub exposure: Exposure,
+    pub gpu: Option<Box<GpuRegion>>,
     /// [`UNMAPPED`], and [`PINNED`] for each pin.
     pub(super) state: AtomicU32,
     /// The pages, if the library allocated them, and their file, if local peers can map them.
@@ -110,17 +111,28 @@ impl<R: Deref<Target = Region>> Pin<R> {
 
     /// A view to send from, for as long as the pin is held.
     pub fn buffer(&self, offset: usize, length: usize) -> Buffer {
+        let address = self.at(offset, length);
         // SAFETY: as above.
-        unsafe { Buffer::contiguous(self.at(offset, length), length) }
+        unsafe {
+            match &self.0.gpu {
+                None => Buffer::contiguous(address, length),
+                Some(gpu) => Buffer::on_gpu(gpu.place, address.addr(), length),
+            }
+        }
     }
 
-    pub fn apply(&self, offset: usize, atomic: &Atomic) -> Option<u64> {
+    pub fn apply(&self, offset: usize, atomic: &Atomic) -> Result<u64, Status> {
         let word = self.at(offset, atomic.width());
-        if self.0.exposure.keys.device_atomics && word.addr().is_multiple_of(atomic.width()) {
-            return self.0.exposure.apply(word.addr(), atomic);
+        match &self.0.gpu {
+            _ if !word.addr().is_multiple_of(atomic.width()) => Err(Status::INVALID_PARAM),
+            // SAFETY: as above.
+            Some(gpu) => unsafe { gpu.apply(word.addr(), atomic) },
+            None if self.0.exposure.keys.device_atomics => {
+                self.0.exposure.apply(word.addr(), atomic).ok_or(Status::INVALID_PARAM)
+            }
+            // SAFETY: as above, and the word is aligned.
+            None => Ok(unsafe { atomic.apply(word) }),
         }
-        // SAFETY: as above, and the word is aligned.
-        word.addr().is_multiple_of(atomic.width()).then(|| unsafe { atomic.apply(word) })
     }
 }
 

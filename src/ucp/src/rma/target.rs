@@ -7,6 +7,7 @@ use ucs::Status;
 use super::{Atomic, Pin, Region, Rights};
 use crate::{
     core::Core,
+    gpu::GpuPut,
     link::{Inflow, LinkKey, Piece, Sink},
     message::{Message, NONE},
     rndv::Bulk,
@@ -32,7 +33,7 @@ impl Core {
     }
 
     /// A write has no answer of its own, so its failure waits for the next flush.
-    fn refuse_write(&mut self, key: LinkKey, status: Status) {
+    pub(crate) fn refuse_write(&mut self, key: LinkKey, status: Status) {
         if let Some(link) = self.links.get_mut(key) {
             link.rma.refused.get_or_insert(status);
         }
@@ -62,9 +63,12 @@ impl Core {
     ) -> Inflow {
         match self.admit(key, address, length, Rights::WRITE) {
             Ok((region, offset)) => {
-                let sink = Sink::Region(region.clone());
+                let inflow = match region.gpu {
+                    None => Inflow { sink: Sink::Region(region.clone()), offset },
+                    Some(_) => Sink::GpuRegion(GpuPut::new(region.clone(), offset, length)).into(),
+                };
                 self.keep_answers_from(link, address, length);
-                Inflow { sink, offset }
+                inflow
             }
             Err(status) => {
                 self.refuse_write(link, status);
@@ -115,7 +119,9 @@ impl Core {
                 .filter(|_| !link.bulk.is_empty())
                 .unwrap_or(start..start);
             link.rma.being_read = Some(earlier.start.min(start)..earlier.end.max(start + length));
-            link.bulk.push_back(Bulk::Region { region, address, length, sink, offset: 0 });
+            let pin = region.gpu.as_ref().filter(|_| length > 0).and_then(|_| Pin::new(&*region));
+            let gpu = pin.map(|pin| Box::new(pin.buffer(address, length)));
+            link.bulk.push_back(Bulk::Region { region, address, length, sink, offset: 0, gpu });
             self.enlist(key);
         }
     }
@@ -133,7 +139,7 @@ impl Core {
         let result = offset.and_then(|offset| {
             self.keep_answers_from(link, address, atomic.width());
             let pin = self.last_region.as_deref().and_then(Pin::new).ok_or(Status::INVALID_ADDR)?;
-            pin.apply(offset, &atomic).ok_or(Status::INVALID_PARAM)
+            pin.apply(offset, &atomic)
         });
         match (result, op) {
             (Ok(_), NONE) => {}

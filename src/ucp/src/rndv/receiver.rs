@@ -61,6 +61,8 @@ pub(crate) struct Pulling {
 
 /// A buffer that `Data` is filling.
 pub(crate) struct Incoming {
+    /// Present if the sender may write to the buffer. Dropped before it, and before `Done` is sent.
+    pub lent: Option<Box<Pull>>,
     pub buffer: Buffer,
     length: usize,
     received: usize,
@@ -71,12 +73,12 @@ pub(crate) struct Incoming {
 
 impl Incoming {
     pub fn new(buffer: Buffer, length: usize, offer: Option<u64>) -> Self {
-        Self { buffer, length, received: 0, status: Status::OK, offer }
+        Self { lent: None, buffer, length, received: 0, status: Status::OK, offer }
     }
 }
 
 impl Core {
-    fn claim(&self, offer: &Offered) -> Option<Claim> {
+    pub(crate) fn claim(&self, offer: &Offered) -> Option<Claim> {
         let Some(Lane::Sm(lane)) = &self.links.get(offer.link)?.lane else { return None };
         (offer.slot != NONE).then(|| lane.claim(offer.slot as u32))?
     }
@@ -98,6 +100,10 @@ impl Core {
         self.reply(offer.link, Message::done(offer.op, status));
     }
 
+    pub(crate) fn may_be_helped(&self, offer: &Offered) -> bool {
+        offer.slot & WILL_HELP != 0 && !self.careful
+    }
+
     /// Moves an offered message into `buffer`.
     pub(crate) fn fetch(&mut self, offer: Offered, buffer: Buffer, request: Request) {
         if offer.length > buffer.length() || offer.length == 0 {
@@ -109,7 +115,11 @@ impl Core {
         if offer.keys.is_some() {
             return self.pull(offer, buffer, request);
         }
-        let helped = offer.slot & WILL_HELP != 0 && !self.careful;
+        // A sender of GPU memory gives no address.
+        if offer.slot != NONE && (offer.address == 0 || buffer.gpu().is_some()) {
+            return self.fetch_with_gpu(offer, buffer, request);
+        }
+        let helped = self.may_be_helped(&offer);
         let direct = self
             .claim(&offer)
             .zip(buffer.address())
@@ -232,7 +242,8 @@ impl Core {
         }
         incoming.received += piece.length();
         if incoming.received >= incoming.length {
-            let (link, offer, status) = (*link, incoming.offer, incoming.status);
+            let (link, offer) = (*link, incoming.offer);
+            let status = incoming.buffer.settle(incoming.status);
             self.end_incoming(key, link, offer, status, Status::OK);
         }
     }
@@ -247,6 +258,9 @@ impl Core {
         answer: Status,
     ) {
         if let Some(op) = offer {
+            if let Some(OpKind::Incoming(incoming)) = self.ops.get_mut(key).map(|op| &mut op.kind) {
+                incoming.lent = None;
+            }
             self.reply(link, Message::done(op, answer));
         }
         self.end_op(key, status);

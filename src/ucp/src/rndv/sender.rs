@@ -3,13 +3,17 @@
 use std::sync::Arc;
 
 use ucs::{Result, Status};
-use uct::{Lane, sm::Offer};
+use uct::{
+    Lane,
+    sm::{Offer, Writing},
+};
 
 use super::WILL_HELP;
 use crate::{
     Buffer, Endpoint,
     core::Core,
     endpoint::EpKey,
+    gpu::reported,
     link::{Body, Entry, Link, LinkKey, Outgoing, Role},
     message::{Message, NONE},
     op::{OpKey, OpKind},
@@ -33,7 +37,7 @@ pub(crate) struct Outbound {
     slot: Option<Offer>,
     /// Present if the receiver's adapter may read the buffer.
     pins: Option<Pins>,
-    buffer: Buffer,
+    pub buffer: Buffer,
     tag: Option<u64>,
     will_help: bool,
     /// Whether the receiver has asked for `Data`.
@@ -63,6 +67,8 @@ pub(crate) enum Bulk {
         length: usize,
         sink: u64,
         offset: usize,
+        /// For GPU memory, the range, which reads ahead.
+        gpu: Option<Box<Buffer>>,
     },
     /// The rest of the answer to a get, which was copied.
     Copied {
@@ -80,7 +86,7 @@ impl Bulk {
     pub fn copy_out(&mut self) -> Option<()> {
         match *self {
             Self::Copied { .. } => return None,
-            Self::Region { ref region, address, length, sink, offset } => {
+            Self::Region { ref region, address, length, sink, offset, .. } => {
                 let mut bytes = Vec::new();
                 let copied = region.pin().map(|pin| {
                     pin.buffer(address, length).read(offset, length - offset, &mut bytes)
@@ -89,7 +95,9 @@ impl Bulk {
                     Some(Ok(_)) => Self::Copied { bytes, sink, offset },
                     failed => Self::Reply(Message::done(
                         sink,
-                        failed.map_or(Status::INVALID_ADDR, |_| Status::NO_MEMORY),
+                        failed
+                            .and_then(|read| reported(read).err())
+                            .unwrap_or(Status::INVALID_ADDR),
                     )),
                 };
             }
@@ -119,7 +127,7 @@ impl Core {
         announce: impl FnOnce(u64, u64, u64, u64) -> Message,
         request: Request,
     ) {
-        let length = buffer.length();
+        let (length, is_on_gpu) = (buffer.length(), buffer.gpu().is_some());
         let handle = request.handle();
         let op = self.begin_op(
             key,
@@ -137,6 +145,9 @@ impl Core {
         );
         if tag.is_some() {
             handle.set_whereabouts(Whereabouts::Op, op.bits());
+        }
+        if is_on_gpu {
+            self.export_offer(key, op);
         }
         let mut message = announce(op.bits(), length as u64, 0, NONE);
         self.take_slot(key, &mut message);
@@ -157,8 +168,8 @@ impl Core {
         };
         let Some(Lane::Sm(lane)) = &self.links.get(key)?.lane else {
             let op = OpKey::from_bits(*op);
-            let buffer = self.outbound(op)?.buffer.view()?;
-            self.outbound(op)?.pins = Some(self.expose(key, &buffer, message)?);
+            let OpKind::Offer(outbound) = &self.ops.get(op)?.kind else { return None };
+            self.outbound(op)?.pins = Some(self.expose(key, &outbound.buffer, message)?);
             return Some(());
         };
         let OpKind::Offer(outbound) = &mut self.ops.get_mut(OpKey::from_bits(*op))?.kind else {
@@ -173,7 +184,7 @@ impl Core {
         Some(())
     }
 
-    fn outbound(&mut self, op: OpKey) -> Option<&mut Outbound> {
+    pub(crate) fn outbound(&mut self, op: OpKey) -> Option<&mut Outbound> {
         if let OpKind::Offer(outbound) = &mut self.ops.get_mut(op)?.kind {
             Some(outbound)
         } else {
@@ -218,6 +229,7 @@ impl Core {
     /// Gives an offered buffer back to the user. A slot or registration stays until the receiver has
     /// answered, since it may still look at it.
     pub(crate) fn withdraw(&mut self, key: OpKey, status: Status) {
+        self.finish_fill(key);
         let Some(op) = self.ops.get_mut(key) else { return };
         let OpKind::Offer(outbound) = &mut op.kind else { return };
         let (link, tag, has_slot) =
@@ -344,7 +356,18 @@ impl Core {
                     true,
                 )
             }
-            Bulk::Region { region, address, length, sink, offset } => match region.pin() {
+            Bulk::Region { region, sink, offset, gpu: Some(buffer), .. } => {
+                let message = Message::Data { sink: *sink, offset: *offset as u64 };
+                let pin = region.pin().ok_or(Status::INVALID_ADDR);
+                match pin.and_then(|_pin| reported(Body::chunk(buffer, offset))) {
+                    Ok(body) => (
+                        Outgoing::new(message, body, EpKey::NONE, None),
+                        *offset == buffer.length(),
+                    ),
+                    Err(status) => (Outgoing::bare(Message::done(*sink, status)), true),
+                }
+            }
+            Bulk::Region { region, address, length, sink, offset, .. } => match region.pin() {
                 Some(pin) => {
                     let piece = small.min(*length - *offset);
                     let body = Body::range(pin.buffer(*address + *offset, piece), 0, piece);
@@ -400,8 +423,19 @@ impl Outbound {
         self.close
     }
 
+    pub fn may_fill(&self) -> bool {
+        self.will_help && !self.asked_for && self.slot.is_some()
+    }
+
+    pub fn begin_fill(&mut self) -> Option<Writing> {
+        self.slot.as_ref()?.claim_all().inspect(|_| self.asked_for = true)
+    }
+
     /// The piece of at most `most` bytes at `offset`, which moves past it.
     fn cut(&mut self, offset: &mut usize, most: usize) -> Result<Body> {
+        if self.buffer.gpu().is_some() {
+            return Body::chunk(&mut self.buffer, offset);
+        }
         let (start, mut length) = (*offset, most.min(self.buffer.length() - *offset));
         let body = match self.buffer.view() {
             Some(view) => Body::range(view, start, length),

@@ -99,6 +99,7 @@ impl Worker {
             .map(|waker| Wakeup::new(waker, &ifaces, params.event_set, user_data))
             .transpose()?;
         let core = Core {
+            copies: VecDeque::new(),
             pulls: VecDeque::new(),
             pushes: VecDeque::new(),
             links: Slab::default(),

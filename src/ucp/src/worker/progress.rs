@@ -299,8 +299,10 @@ impl Worker {
     #[inline(never)]
     fn progress_the_rest(&self, mut count: u32) -> u32 {
         let mut state = self.state();
-        count +=
-            state.read_mail(Duration::ZERO) + state.core.copy_some() + state.core.serve_backlog();
+        count += state.read_mail(Duration::ZERO)
+            + state.core.poll_copies()
+            + state.core.copy_some()
+            + state.core.serve_backlog();
         let ifaces = &mut state.ifaces;
         let has_faster_peers = ifaces.sm.has_peers() || ifaces.ib.active;
         let poll_tcp = ifaces.tcp.has_peers() && (!has_faster_peers || ifaces.tcp.is_due());

@@ -130,6 +130,7 @@ impl State {
     fn arm(&mut self) -> bool {
         let core = &mut self.core;
         core.armed = core.serve_backlog() == 0
+            && core.copies.is_empty()
             && core.pulls.is_empty()
             && core.pushes.is_empty()
             && core.am.orphans() == 0

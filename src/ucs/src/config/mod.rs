@@ -9,6 +9,7 @@
 //! # Ok::<(), ucs::Error>(())
 //! ```
 
+mod gpu;
 pub(crate) mod host;
 mod ignored;
 mod names;
@@ -25,6 +26,7 @@ use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
+pub use gpu::GpuSettings;
 pub use ignored::names as names_without_effect;
 pub use names::suggest;
 pub use rdma::{AtomicMode, Manager, RdmaSettings};

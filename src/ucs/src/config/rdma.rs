@@ -91,7 +91,7 @@ fn set<T>(field: &mut T, value: Option<T>) {
     value.into_iter().for_each(|value| *field = value);
 }
 
-const fn setting(
+pub(super) const fn setting(
     name: &'static str,
     default: &'static str,
     doc: &'static str,

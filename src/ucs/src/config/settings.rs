@@ -3,7 +3,7 @@
 use std::{ops::RangeInclusive, path::PathBuf, time::Duration};
 
 use super::{
-    rdma,
+    gpu, rdma,
     value::{self, AllowList, Parsed},
 };
 
@@ -16,6 +16,7 @@ pub struct Settings {
     pub tls: AllowList,
     pub net_devices: AllowList,
     pub rdma: rdma::RdmaSettings,
+    pub gpu: gpu::GpuSettings,
     pub shm_devices: AllowList,
     pub self_devices: AllowList,
     /// The size from which a local peer is sent to by rendezvous. `None` is auto.
@@ -58,6 +59,7 @@ impl Default for Settings {
             tls: AllowList::All,
             net_devices: AllowList::All,
             rdma: Default::default(),
+            gpu: Default::default(),
             shm_devices: AllowList::All,
             self_devices: AllowList::All,
             rndv_thresh_intra: None,
@@ -160,6 +162,11 @@ pub(super) static TABLE: &[Setting] = &[
     rdma::MAX_RNDV_RAILS,
     rdma::ATOMIC_MODE,
     rdma::ZCOPY_THRESH,
+    gpu::IPC_CACHE,
+    gpu::IPC_CACHE_MAX_REGIONS,
+    gpu::IPC_CACHE_MAX_SIZE,
+    gpu::DIRECT_RDMA,
+    gpu::KERNEL,
     Setting {
         name: "UCX_TCP_PORT_RANGE",
         default: "0",

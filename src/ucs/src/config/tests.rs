@@ -55,6 +55,7 @@ fn every_setting_reaches_its_field() {
         RUCX_CONNECT_TIMEOUT=0.25";
     let expected = Settings {
         rdma: Default::default(),
+        gpu: Default::default(),
         tls: AllowList::Only(names(&["sm", r"\tcp"])),
         net_devices: AllowList::Except(names(&["Docker0", "eth1x", "eth2x"])),
         shm_devices: AllowList::Only(names(&["memory"])),

@@ -366,11 +366,11 @@ macro_rules! functions {
     (
         $prefix:literal, $file:literal;
         $($version:literal { $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)* })*
-        $(; if $since:literal { fn $optional:ident() -> $answer:ty; })?
+        $(; $(if $since:literal { fn $optional:ident($($more:ty),*) -> $answer:ty; })+)?
     ) => {
         pub struct Library {
             $($(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*)*
-            $(pub $optional: Option<unsafe extern "C" fn() -> $answer>,)?
+            $($(pub $optional: Option<unsafe extern "C" fn($($more),*) -> $answer>,)+)?
         }
 
         impl Library {
@@ -386,7 +386,7 @@ macro_rules! functions {
                 unsafe {
                     Ok(Self {
                         $($($name: symbol(library, &named(stringify!($name)), $version)?,)*)*
-                        $($optional: symbol(library, &named(stringify!($optional)), $since).ok(),)?
+                        $($($optional: symbol(library, &named(stringify!($optional)), $since).ok(),)+)?
                     })
                 }
             }
@@ -431,6 +431,8 @@ functions! {
         fn modify_qp(*mut Qp, *mut QpAttr, c_int) -> c_int;
         fn destroy_qp(*mut Qp) -> c_int;
     };
+    // Absent before rdma-core 34.
+    if c"IBVERBS_1.12" { fn reg_dmabuf_mr(*mut Pd, u64, usize, u64, c_int, c_int) -> *mut Mr; }
     // Absent before rdma-core 35.
     if c"IBVERBS_1.13" { fn is_fork_initialized() -> u32; }
 }

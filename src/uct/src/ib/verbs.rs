@@ -255,7 +255,39 @@ impl Mr {
         // SAFETY: the kernel checks the range.
         unsafe {
             let raw = (library.reg_mr)(context.pd.raw(), start, range.len(), access as c_int);
-            let handle = Owned::new(raw, library.dereg_mr).map_err(|error| {
+            Self::made(context, raw, range)
+        }
+    }
+
+    /// Registers the bytes at `offset` of a dma-buf, under the addresses of `range`.
+    ///
+    /// # Safety
+    /// As for [`Self::new`].
+    pub unsafe fn of_dma_buf(
+        context: &Arc<Context>,
+        file: std::os::fd::BorrowedFd<'_>,
+        offset: usize,
+        range: Range<usize>,
+        access: u32,
+    ) -> Result<Self> {
+        let register = (context.library.reg_dmabuf_mr).ok_or_else(|| {
+            ucs::Status::UNSUPPORTED.because("libibverbs cannot register a dma-buf")
+        })?;
+        let (pd, file) = (context.pd.raw(), std::os::fd::AsRawFd::as_raw_fd(&file));
+        // SAFETY: the kernel checks the descriptor and the range.
+        unsafe {
+            let raw =
+                register(pd, offset as u64, range.len(), range.start as u64, file, access as c_int);
+            Self::made(context, raw, range)
+        }
+    }
+
+    /// # Safety
+    /// `raw` is what a registration has just returned.
+    unsafe fn made(context: &Arc<Context>, raw: *mut sys::Mr, range: Range<usize>) -> Result<Self> {
+        // SAFETY: as the caller vouches.
+        unsafe {
+            let handle = Owned::new(raw, context.library.dereg_mr).map_err(|error| {
                 context.failure(format_args!("registering {} bytes", range.len()), error)
             })?;
             Ok(Self {

@@ -29,4 +29,4 @@ pub use depot::Depot;
 pub use ep::SmEp;
 pub use iface::SmIface;
 pub use shortcut::{Shortcut, Tap};
-pub use transfer::{Claim, Offer, Pull, Step};
+pub use transfer::{Claim, Offer, Pull, Step, Writing};

@@ -151,6 +151,18 @@ impl Offer {
         fence(Release);
     }
 
+    /// Claims every page, for a write by other means. `None` if the receiver has claimed any.
+    pub fn claim_all(&self) -> Option<Writing> {
+        let pages = self.extent.pages;
+        let claim =
+            || self.slot().unclaimed.compare_exchange(u64::from(pages) << 32, 0, Relaxed, Relaxed);
+        (!self.withdrawn && !self.channel.is_gone() && claim().is_ok()).then(|| Writing {
+            channel: self.channel.clone(),
+            index: self.index,
+            pages,
+        })
+    }
+
     /// Writes some pages of the first offer to its receiver's address, and in the same system call
     /// some of the offers that follow. False if there is no more to do for the first.
     pub fn help<'a>(offers: impl IntoIterator<Item = (&'a Self, usize)>) -> bool {
@@ -194,6 +206,20 @@ impl Drop for Offer {
     }
 }
 
+/// A write of a whole offer. It is dropped when the write has ended, and before the offer.
+pub struct Writing {
+    channel: Rc<Channel>,
+    index: u32,
+    pages: u32,
+}
+
+impl Drop for Writing {
+    fn drop(&mut self) {
+        let slot = self.channel.segment.slot(self.channel.sides.0, self.index);
+        slot.written.fetch_add(self.pages, Release);
+    }
+}
+
 /// The receiver's view of an offer.
 pub struct Claim {
     channel: Rc<Channel>,
@@ -219,6 +245,20 @@ impl Claim {
             self.slot().state.compare_exchange(OFFERED, TAKEN, AcqRel, Acquire),
             Ok(_) | Err(TAKEN)
         )
+    }
+
+    /// Whether what was copied by other means since [`Self::take`] is the message.
+    pub fn still_stands(&self) -> bool {
+        fence(Acquire);
+        self.slot().state.load(Relaxed) == TAKEN && !self.channel.is_gone()
+    }
+
+    /// Leaves all `length` bytes to the sender. The pull copies nothing; dropping it keeps the
+    /// sender from starting, or waits for its end.
+    pub fn lend(self, length: usize) -> Option<Pull> {
+        let (extent, failure, target) =
+            (Extent::new(length)?, Some(Step::Denied), std::ptr::null_mut());
+        Some(Pull { claim: self, source: 0, target, extent, helped: true, claimed: 0, failure })
     }
 
     /// Begins to copy the `length` bytes at the sender's `source`, unless that is known to fail.

@@ -1,0 +1,321 @@
+//! One GPU context as the library uses it: streams of its own, pinned blocks, events and copies.
+
+use std::{
+    ops::Range,
+    os::fd::OwnedFd,
+    ptr, slice,
+    sync::{
+        Mutex, OnceLock, RwLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use ucs::{Result, os::service::lock};
+
+use super::{
+    Allocation, IpcHandle, Vendor,
+    driver::{Context, Driver},
+};
+
+/// Freeing pinned memory waits for the whole GPU, so this many idle blocks are kept.
+const SPARE_BLOCKS: usize = 128;
+/// From this many short spans on, a launch costs less than their copies.
+const KERNEL_FROM: usize = 4;
+/// A longer span is worth a copy engine.
+const KERNEL_SPAN: usize = 64 << 10;
+
+static KERNEL_IS_ALLOWED: AtomicBool = AtomicBool::new(true);
+
+/// Has the process launch no kernel of the library's from now on.
+pub fn forbid_kernel() {
+    KERNEL_IS_ALLOWED.store(false, Relaxed);
+}
+
+/// One copy. The kernel reads tables of these.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Span {
+    pub to: usize,
+    pub from: usize,
+    pub length: usize,
+}
+
+/// Each has its own queue, so that the directions overlap.
+#[derive(Clone, Copy)]
+pub enum Stream {
+    ToHost,
+    ToDevice,
+    /// To and from another process's memory.
+    Peer,
+}
+
+/// It lasts as long as the process. Its resources end with its context, after which nothing names it.
+pub struct Device {
+    pub vendor: Vendor,
+    driver: &'static dyn Driver,
+    context: Context,
+    streams: [usize; 3],
+    spare_blocks: Mutex<Vec<usize>>,
+    spare_events: Mutex<Vec<usize>>,
+    kernel: OnceLock<Option<usize>>,
+}
+
+fn within<T>(driver: &dyn Driver, context: Context, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let (mut work, mut result) = (Some(work), None);
+    driver.within(context, &mut || result = work.take().map(|work| work()))?;
+    result.expect("the driver has run the work")
+}
+
+impl Device {
+    pub(super) fn of(
+        vendor: Vendor,
+        driver: &'static dyn Driver,
+        context: Context,
+    ) -> Result<&'static Self> {
+        static DEVICES: RwLock<Vec<&Device>> = RwLock::new(Vec::new());
+        let find = |devices: &[&'static Self]| {
+            devices
+                .iter()
+                .copied()
+                .rfind(|known| (known.vendor, known.context) == (vendor, context))
+        };
+        if let Some(device) = DEVICES.read().ok().and_then(|devices| find(&devices)) {
+            return Ok(device);
+        }
+        let mut devices = DEVICES.write().unwrap_or_else(|poisoned| poisoned.into_inner());
+        if let Some(device) = find(&devices) {
+            return Ok(device);
+        }
+        let stream = || driver.create_stream();
+        let device = Box::leak(Box::new(Self {
+            vendor,
+            driver,
+            context,
+            streams: within(driver, context, || Ok([stream()?, stream()?, stream()?]))?,
+            spare_blocks: Mutex::default(),
+            spare_events: Mutex::default(),
+            kernel: OnceLock::new(),
+        }));
+        devices.push(device);
+        Ok(device)
+    }
+
+    fn within<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        within(self.driver, self.context, work)
+    }
+
+    /// Gives something back, unless it has gone with the context.
+    fn release(&self, work: impl FnOnce() -> Result<()>) {
+        let Context { handle, id } = self.context;
+        if id == 0 || self.driver.context(handle, 0).is_ok_and(|now| now == self.context) {
+            _ = self.within(work).inspect_err(|error| ucs::diag!("{error}"));
+        }
+    }
+
+    pub fn is(&self, other: &Self) -> bool {
+        ptr::eq(self, other)
+    }
+
+    pub fn block(&'static self) -> Result<Block> {
+        let spare = lock(&self.spare_blocks).pop();
+        let allocate = || self.within(|| self.driver.allocate_pinned(Block::SIZE));
+        Ok(Block { device: self, address: spare.map_or_else(allocate, Ok)? })
+    }
+
+    pub(super) fn allocate(&'static self, length: usize, managed: bool) -> Result<Owned> {
+        let address = self.within(|| self.driver.allocate(length, managed))?;
+        Ok(Owned { device: self, address })
+    }
+
+    /// Starts copies. With `by_kernel`, many short ones go in one launch. After a failure none is
+    /// under way.
+    ///
+    /// # Safety
+    /// The spans stay valid until the ticket has passed or is dropped. With `by_kernel`, each side
+    /// is this context's memory or a [`Block`].
+    pub unsafe fn submit(
+        &'static self,
+        stream: Stream,
+        spans: &[Span],
+        by_kernel: bool,
+    ) -> Result<Ticket> {
+        let (driver, stream) = (self.driver, self.streams[stream as usize]);
+        self.within(|| {
+            let spare = lock(&self.spare_events).pop();
+            let event = spare.map_or_else(|| driver.create_event(), Ok)?;
+            let mut ticket =
+                Ticket { device: self, event, stream, is_pending: false, tables: Vec::new() };
+            // SAFETY: as the caller vouches; the ticket keeps the tables.
+            let started = unsafe { self.start(stream, spans, by_kernel, &mut ticket.tables) };
+            started.and_then(|()| driver.record(event, stream)).inspect_err(|_| {
+                _ = driver.wait_stream(stream);
+            })?;
+            ticket.is_pending = true;
+            Ok(ticket)
+        })
+    }
+
+    /// # Safety
+    /// As for [`Self::submit`], and `tables` outlives the copies.
+    unsafe fn start(
+        &'static self,
+        stream: usize,
+        spans: &[Span],
+        by_kernel: bool,
+        tables: &mut Vec<Block>,
+    ) -> Result<()> {
+        let is_short = |span: &&Span| span.length <= KERNEL_SPAN;
+        let load = || {
+            self.driver.load_kernel().unwrap_or_else(|error| {
+                ucs::warn_once!("an iov is copied piece by piece, which is slower: {error}");
+                None
+            })
+        };
+        let is_worth_it = by_kernel
+            && KERNEL_IS_ALLOWED.load(Relaxed)
+            && spans.iter().filter(is_short).count() >= KERNEL_FROM;
+        let kernel = is_worth_it.then(|| *self.kernel.get_or_init(load)).flatten();
+        for span in spans.iter().filter(|span| kernel.is_none() || !is_short(span)) {
+            // SAFETY: as the caller vouches.
+            unsafe { self.driver.copy(span.to, span.from, span.length, stream) }?;
+        }
+        let Some(kernel) = kernel else { return Ok(()) };
+        let short: Vec<Span> = spans.iter().filter(is_short).copied().collect();
+        for part in short.chunks(Block::SIZE / size_of::<Span>()) {
+            let table = self.block()?;
+            let address = table.address;
+            tables.push(table);
+            // SAFETY: the part fits the block, which is aligned to a page.
+            unsafe {
+                ptr::copy_nonoverlapping(part.as_ptr(), address as *mut Span, part.len());
+                self.driver.launch(kernel, address, part.len() as u32, stream)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for every copy that has been started.
+    pub fn drain(&self) {
+        self.release(|| {
+            self.streams.map(|stream| self.driver.wait_stream(stream)).into_iter().collect()
+        });
+    }
+
+    pub fn export(&self, allocation: &Allocation) -> Result<IpcHandle> {
+        self.within(|| self.driver.export(allocation.base))
+    }
+
+    /// Maps another process's allocation.
+    pub fn open(&'static self, handle: IpcHandle) -> Result<Mapped> {
+        self.within(|| {
+            let mut mapped = Mapped { device: self, address: self.driver.open(handle)?, length: 0 };
+            mapped.length = self.driver.mapped_from(mapped.address)?;
+            Ok(mapped)
+        })
+    }
+
+    /// A descriptor through which an adapter can register whole pages.
+    pub fn dma_buf(&self, pages: Range<usize>) -> Result<OwnedFd> {
+        self.within(|| self.driver.dma_buf(pages.start, pages.len()))
+    }
+}
+
+/// Copies that were started together. Dropping it waits for them.
+pub struct Ticket {
+    device: &'static Device,
+    event: usize,
+    stream: usize,
+    is_pending: bool,
+    tables: Vec<Block>,
+}
+
+impl Ticket {
+    /// How the copies ended, once they have. It says so once.
+    pub fn poll(&mut self) -> Option<Result<()>> {
+        match self.device.within(|| self.device.driver.has_passed(self.event)) {
+            Ok(false) => None,
+            passed => Some(self.end(passed.map(drop))),
+        }
+    }
+
+    pub fn wait(&mut self) -> Result<()> {
+        if !self.is_pending {
+            return Ok(());
+        }
+        self.end(self.device.within(|| self.device.driver.wait_event(self.event)))
+    }
+
+    /// A failed look at the event does not say that the copies have stopped.
+    fn end(&mut self, result: Result<()>) -> Result<()> {
+        self.is_pending = false;
+        result.inspect_err(|_| self.device.release(|| self.device.driver.wait_stream(self.stream)))
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        _ = self.wait();
+        lock(&self.device.spare_events).push(self.event);
+    }
+}
+
+/// Pinned host memory.
+pub struct Block {
+    device: &'static Device,
+    address: usize,
+}
+
+impl Block {
+    /// Large enough to hide the cost of a driver call, and small enough to stay in the cache.
+    pub const SIZE: usize = 512 << 10;
+
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    /// Not to be used while a copy to or from the block is under way.
+    pub fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: the block is this value's alone.
+        unsafe { slice::from_raw_parts_mut(self.address as *mut u8, Self::SIZE) }
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        let mut spare = lock(&self.device.spare_blocks);
+        if spare.len() < SPARE_BLOCKS {
+            return spare.push(self.address);
+        }
+        drop(spare);
+        // SAFETY: its user has waited for its copies.
+        self.device.release(|| unsafe { self.device.driver.free(self.address, true) });
+    }
+}
+
+/// Device or managed memory that the library allocated.
+pub struct Owned {
+    device: &'static Device,
+    pub address: usize,
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: the memory is this value's.
+        self.device.release(|| unsafe { self.device.driver.free(self.address, false) });
+    }
+}
+
+/// Another process's allocation, as it lies here.
+pub struct Mapped {
+    pub device: &'static Device,
+    pub address: usize,
+    /// By the driver's word, not the peer's.
+    pub length: usize,
+}
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        // SAFETY: each copy keeps the mapping that it uses.
+        self.device.release(|| unsafe { self.device.driver.close(self.address) });
+    }
+}

@@ -1,0 +1,208 @@
+//! GPU runtimes: which of them the process uses, what kind of memory an address is, and copies.
+//!
+//! Nothing about an address is remembered. The runtime is asked each time, so the answer stays right
+//! when memory is freed and its address reused.
+
+mod cuda;
+mod device;
+mod driver;
+mod hip;
+mod watch;
+
+use std::{
+    fmt,
+    path::Path,
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use ucs::{Result, Status};
+
+use self::driver::{Driver, Library};
+pub use self::{
+    device::{Block, Device, Mapped, Owned, Span, Stream, Ticket, forbid_kernel},
+    driver::{Allocation, IpcHandle},
+    watch::may_be_in_use,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Vendor {
+    Cuda,
+    Rocm,
+}
+
+/// A kind of memory that only a GPU runtime can be trusted to reach.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Kind {
+    pub vendor: Vendor,
+    pub managed: bool,
+}
+
+/// Where an address lies.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub device: &'static Device,
+    pub allocation: Allocation,
+}
+
+impl Place {
+    pub fn kind(&self) -> Kind {
+        Kind { vendor: self.device.vendor, managed: self.allocation.managed }
+    }
+}
+
+struct Runtime {
+    /// Whether any context's settings allow it.
+    enabled: AtomicBool,
+    /// `None` if the process has loaded a library that can drive no GPU.
+    driver: OnceLock<Option<Box<dyn Driver>>>,
+    /// Whether it has ever claimed an address.
+    has_memory: AtomicBool,
+}
+
+static RUNTIMES: [Runtime; 2] = [const {
+    Runtime {
+        enabled: AtomicBool::new(false),
+        driver: OnceLock::new(),
+        has_memory: AtomicBool::new(false),
+    }
+}; 2];
+
+impl Vendor {
+    pub const ALL: [Self; 2] = [Self::Cuda, Self::Rocm];
+
+    /// What the names of its transports start with.
+    pub fn prefix(self) -> &'static str {
+        ["cuda", "rocm"][self as usize]
+    }
+
+    fn runtime(self) -> &'static Runtime {
+        &RUNTIMES[self as usize]
+    }
+
+    /// The runtime that the process has loaded, if it is enabled.
+    fn driver(self) -> Option<&'static dyn Driver> {
+        self.runtime().driver.get().filter(|_| self.is_enabled())?.as_deref()
+    }
+
+    /// Whether the kernel has the vendor's driver. NVIDIA's nodes may appear only at first use; the
+    /// last two are those of WSL and of Tegra.
+    pub fn has_kernel_driver(self) -> bool {
+        static FOUND: [OnceLock<bool>; 2] = [const { OnceLock::new() }; 2];
+        let signs: &[&str] = match self {
+            Self::Cuda => &["/dev/nvidiactl", "/sys/module/nvidia", "/dev/dxg", "/dev/nvmap"],
+            Self::Rocm => &["/dev/kfd"],
+        };
+        *FOUND[self as usize].get_or_init(|| signs.iter().any(|sign| Path::new(sign).exists()))
+    }
+
+    fn adopt(self, library: Library) {
+        let driver: Result<Box<dyn Driver>> = match self {
+            Self::Cuda => cuda::Cuda::new(library).map(|driver| Box::new(driver) as _),
+            Self::Rocm => hip::Hip::new(library).map(|driver| Box::new(driver) as _),
+        };
+        let driver = driver.inspect_err(|error| ucs::warn!("{self} is not usable: {error}")).ok();
+        let driver = driver.filter(|driver| self.has_kernel_driver() || driver.may_have_devices());
+        _ = self.runtime().driver.set(driver);
+    }
+
+    /// Has the vendors' memory recognised from now on, whenever the process loads their runtimes.
+    pub fn enable(vendors: impl IntoIterator<Item = Self>) {
+        vendors.into_iter().for_each(|vendor| vendor.runtime().enabled.store(true, Relaxed));
+        watch::scan();
+    }
+
+    pub fn is_enabled(self) -> bool {
+        self.runtime().enabled.load(Relaxed)
+    }
+
+    /// Whether there is or may come to be such memory in this process. It loads nothing.
+    pub fn is_present(self) -> bool {
+        self.has_kernel_driver() || self.driver().is_some()
+    }
+
+    /// Loads and starts the runtime, for a caller that has been asked for its memory.
+    fn start(self) -> Result<&'static dyn Driver> {
+        watch::scan();
+        if self.runtime().driver.get().is_none() {
+            let names: &[_] = match self {
+                Self::Cuda => &cuda::NAMES,
+                Self::Rocm => &hip::NAMES,
+            };
+            self.adopt(Library::load(names)?);
+            watch::scan();
+        }
+        let driver = self.driver().ok_or_else(|| self.is_missing())?;
+        driver.init().map(|()| driver)
+    }
+
+    /// Allocates on the calling thread's GPU, or else on the first.
+    pub fn allocate(self, length: usize, managed: bool) -> Result<Owned> {
+        let driver = self.start()?;
+        let context = driver.current().map_or_else(|| driver.context(0, 0), Ok)?;
+        Device::of(self, driver, context)?.allocate(length, managed)
+    }
+
+    /// The GPU that the calling thread or its process works with. It creates no context.
+    pub fn device_in_use(self) -> Option<&'static Device> {
+        watch::refresh();
+        let driver = self.driver()?;
+        Device::of(self, driver, driver.current()?).ok()
+    }
+
+    /// Fails unless the process has the runtime, which a caller that names its memory must have.
+    pub fn require(self) -> Result<()> {
+        if self.driver().is_none() {
+            watch::scan();
+        }
+        self.driver().map(drop).ok_or_else(|| self.is_missing())
+    }
+
+    fn is_missing(self) -> ucs::Error {
+        let cause = match self.runtime().driver.get() {
+            _ if !self.is_enabled() => "UCX_TLS excludes its transports",
+            None => "this process has not loaded its runtime",
+            Some(_) => "its runtime has no GPU",
+        };
+        Status::UNSUPPORTED.because(format_args!("{self} memory cannot be used: {cause}"))
+    }
+}
+
+impl fmt::Display for Vendor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(["CUDA", "ROCm"][*self as usize])
+    }
+}
+
+/// `None` for host memory, pinned or not.
+#[inline]
+pub fn locate(address: usize) -> Result<Option<Place>> {
+    if may_be_in_use() && address != 0 { ask_runtimes(address) } else { Ok(None) }
+}
+
+#[inline(never)]
+fn ask_runtimes(address: usize) -> Result<Option<Place>> {
+    watch::refresh();
+    for vendor in Vendor::ALL {
+        let Some(driver) = vendor.driver() else { continue };
+        let has_memory = &vendor.runtime().has_memory;
+        match driver.locate(address) {
+            Ok(Some((allocation, context))) => {
+                if !has_memory.load(Relaxed) {
+                    has_memory.store(true, Relaxed);
+                }
+                let context = driver.context(context, allocation.ordinal)?;
+                return Ok(Some(Place {
+                    device: Device::of(vendor, driver, context)?,
+                    allocation,
+                }));
+            }
+            // A runtime that failed to start answers everything with an error, and owns nothing.
+            Err(error) if has_memory.load(Relaxed) => return Err(error),
+            _ => {}
+        }
+    }
+    Ok(None)
+}

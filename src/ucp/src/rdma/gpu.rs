@@ -1,0 +1,91 @@
+//! GPUDirect RDMA: GPU memory registered with an adapter, as a dma-buf or through a peer-memory module.
+
+use std::{
+    ops::Range,
+    os::fd::AsFd,
+    sync::{Arc, Mutex},
+};
+
+use ucs::{
+    Result,
+    os::{page_size, service::lock},
+};
+use uct::{
+    gpu::Place,
+    ib::{IbPort, Mr},
+};
+
+/// Registrations take up the GPU's window on the bus, and a dma-buf keeps freed memory from reuse.
+const MAX_KEPT: usize = 64;
+
+/// # Safety
+/// As for [`Mr::new`].
+pub(super) unsafe fn register(
+    port: &IbPort,
+    place: &Place,
+    range: Range<usize>,
+    access: u32,
+) -> Result<Mr> {
+    let (context, pages) = (&port.domain.context, pages_of(&range));
+    let offset = range.start - pages.start;
+    // SAFETY: as the caller vouches.
+    unsafe {
+        (place.device.dma_buf(pages))
+            .and_then(|file| Mr::of_dma_buf(context, file.as_fd(), offset, range.clone(), access))
+            .or_else(|_| Mr::new(context, range, access))
+    }
+}
+
+fn pages_of(range: &Range<usize>) -> Range<usize> {
+    range.start / page_size() * page_size()..range.end.next_multiple_of(page_size())
+}
+
+struct Kept {
+    place: Place,
+    domain: u64,
+    access: u32,
+    range: Range<usize>,
+    /// `None` if the adapter refused, which is not tried again.
+    mr: Option<Arc<Mr>>,
+}
+
+/// The last registrations of users' buffers, least recently used first. No event tells of freed GPU
+/// memory, so each is good only for the allocation that it was made of.
+#[derive(Default)]
+pub(super) struct GpuCache(Mutex<Vec<Kept>>);
+
+impl GpuCache {
+    /// `access` lets no peer write.
+    pub fn get(
+        &self,
+        port: &IbPort,
+        place: &Place,
+        range: Range<usize>,
+        access: u32,
+    ) -> Option<Arc<Mr>> {
+        let (mut kept, domain) = (lock(&self.0), port.domain.id);
+        let overlaps = |old: &Kept| old.range.start < range.end && range.start < old.range.end;
+        kept.retain(|old| old.place.allocation == place.allocation || !overlaps(old));
+        let serves = |old: &Kept| {
+            let covers = old.range.start <= range.start && range.end <= old.range.end;
+            (old.place.allocation, old.domain, old.access) == (place.allocation, domain, access)
+                && (covers || old.mr.is_none())
+        };
+        let entry = match kept.iter().rposition(serves) {
+            Some(index) => kept.remove(index),
+            None => {
+                let staged = |error: &_| ucs::diag!("GPU memory is staged: {error}");
+                // SAFETY: no peer can write.
+                let mr =
+                    unsafe { register(port, place, range.clone(), access) }.inspect_err(staged);
+                Kept { place: *place, domain, access, range, mr: mr.ok().map(Arc::new) }
+            }
+        };
+        let mr = entry.mr.clone();
+        kept.push(entry);
+        if kept.len() > MAX_KEPT {
+            kept.remove(0);
+        }
+        mr
+    }
+}

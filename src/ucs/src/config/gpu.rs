@@ -1,0 +1,70 @@
+//! The settings of the GPU transports.
+
+use super::{rdma::setting, settings::Setting, value};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GpuSettings {
+    pub ipc_cache: bool,
+    pub ipc_cache_regions: usize,
+    pub ipc_cache_size: usize,
+    pub direct_rdma: bool,
+    pub kernel: bool,
+}
+
+impl Default for GpuSettings {
+    fn default() -> Self {
+        Self {
+            ipc_cache: true,
+            ipc_cache_regions: 128,
+            ipc_cache_size: usize::MAX,
+            direct_rdma: true,
+            kernel: true,
+        }
+    }
+}
+
+pub(super) const IPC_CACHE: Setting = setting(
+    "UCX_CUDA_IPC_CACHE",
+    "y",
+    "Whether a local peer's CUDA or ROCm memory stays open after a copy.",
+    |s, text| value::boolean(text).map(|on| s.gpu.ipc_cache = on),
+);
+
+pub(super) const IPC_CACHE_MAX_REGIONS: Setting = setting(
+    "UCX_CUDA_IPC_CACHE_MAX_REGIONS",
+    "128",
+    "The most allocations of local peers that a context keeps open.",
+    |s, text| {
+        let count = value::count(text, 0..=u32::MAX)?.finite(s.gpu.ipc_cache_regions as u32);
+        s.gpu.ipc_cache_regions = count.map_or(usize::MAX, |count| count as usize);
+        Ok(())
+    },
+);
+
+pub(super) const IPC_CACHE_MAX_SIZE: Setting = setting(
+    "UCX_CUDA_IPC_CACHE_MAX_SIZE",
+    "inf",
+    "The most bytes of local peers' GPU memory that a context keeps open.",
+    |s, text| {
+        s.gpu.ipc_cache_size = value::size(text)?.finite(usize::MAX).unwrap_or(usize::MAX);
+        Ok(())
+    },
+);
+
+pub(super) const DIRECT_RDMA: Setting = setting(
+    "UCX_IB_GPU_DIRECT_RDMA",
+    "try",
+    "Whether adapters reach GPU memory where they can; yes is the same as try.",
+    |s, text| {
+        let is_try = ["try", "auto"].iter().any(|word| text.eq_ignore_ascii_case(word));
+        s.gpu.direct_rdma = is_try || value::boolean(text)?;
+        Ok(())
+    },
+);
+
+pub(super) const KERNEL: Setting = setting(
+    "RUCX_GPU_KERNEL",
+    "y",
+    "Whether a CUDA kernel may gather and scatter an iov; n in any context holds for the process.",
+    |s, text| value::boolean(text).map(|on| s.gpu.kernel = on),
+);
