@@ -34,7 +34,7 @@ TREE := $(CORE) $(FILTERS) $(PROGRAMS) $(LINKS) $(DATA)
 
 .DELETE_ON_ERROR:
 .PHONY: all cargo-build install uninstall dist tarball deb check-aarch64 demo headers docs lint test soak test-mpi4py \
-        test-rdma bench microbench fuzz clean help clients tools cbindgen
+        test-rdma test-gpu gpu-bundle bench microbench fuzz clean help clients tools cbindgen
 
 all: $(TREE:%=build/%) ## Build the libraries, headers and tools into build/
 
@@ -159,6 +159,16 @@ test-rdma: clients all ## Run the RDMA tests and benchmark on a real adapter; ne
 	$(TOOLS)/pytest compat-tests/rdma -m "" --rdma-ports "$$RDMA_PORTS" \
 	    --rdma-addresses "$$RDMA_ADDRESSES" $(PYTEST_ARGS)
 	$(TOOLS)/python benches/run.py --rdma "$${RDMA_PORTS%%,*}" $(BENCH_ARGS)
+
+BUNDLE := build/gpu-bundle
+gpu-bundle: all ## Pack the GPU suite, its benchmark and the library into build/gpu-bundle
+	compat-tests/fetch-clients gpu
+	$(MAKE) -s -C compat-tests/gpu OUT=../../$(BUNDLE) PREFIX_TREE=../../build VENDORS="$$RUCX_CLIENTS"/gpu
+	@set -e; for file in $(CORE) $(FILTERS); do install -D build/$$file $(BUNDLE)/$$file; done
+	@strip --strip-debug $(BUNDLE)/$(CORE)
+
+test-gpu: gpu-bundle ## Run the GPU suite on a real GPU, or else on the test doubles
+	$(BUNDLE)/run $(GPU_ARGS)
 
 bench: clients all ## Compare with UCX 1.22; options go in BENCH_ARGS
 	$(TOOLS)/python benches/run.py $(BENCH_ARGS)

@@ -1,0 +1,332 @@
+/* A double of libcuda.so.1. */
+#include "model.h"
+
+#pragma GCC visibility push(default)
+#include <cuda.h>
+#pragma GCC visibility pop
+#include <stdlib.h>
+
+enum { MAX_DEPTH = 8 };
+
+static bool initialized;
+static unsigned long long last_context = MAX_DEVICES;
+static __thread struct context *stack[MAX_DEPTH + 1];
+static __thread int depth;
+
+#define CURRENT stack[depth]
+#define TRY(status)                                                                                \
+    do {                                                                                           \
+        int status_ = (status);                                                                    \
+        if (status_) {                                                                             \
+            return status_;                                                                        \
+        }                                                                                          \
+    } while (0)
+#define REQUIRE(condition, status) TRY((condition) ? OK : (status))
+#define ENTER                                                                                      \
+    LOCKED;                                                                                        \
+    REQUIRE(initialized, NOT_INITIALIZED);                                                         \
+    TRY(fault(__func__))
+#define ENTER_CONTEXT                                                                              \
+    ENTER;                                                                                         \
+    REQUIRE(CURRENT && CURRENT->retained, INVALID_CONTEXT)
+#define ENTER_UNSAFE                                                                               \
+    ENTER_CONTEXT;                                                                                 \
+    TRY(unsafe_call())
+
+CUresult cuInit(unsigned flags)
+{
+    REQUIRE(flags == 0, INVALID_VALUE);
+    initialized = device_count() > 0;
+    return initialized ? OK : NO_DEVICE;
+}
+
+CUresult cuGetErrorString(CUresult status, const char **text)
+{
+    *text = status_text(status);
+    return OK;
+}
+
+CUresult cuDeviceGetCount(int *count)
+{
+    ENTER;
+    *count = device_count();
+    return OK;
+}
+
+CUresult cuDeviceGet(CUdevice *device, int ordinal)
+{
+    ENTER;
+    REQUIRE(ordinal >= 0 && ordinal < device_count(), INVALID_DEVICE);
+    *device = ordinal;
+    return OK;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active)
+{
+    ENTER;
+    *flags = 0;
+    *active = primaries[device].retained > 0;
+    return OK;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
+{
+    ENTER;
+    primaries[device].retained++;
+    *context = (CUcontext)&primaries[device];
+    return OK;
+}
+
+CUresult cuCtxCreate(CUcontext *result, unsigned flags, CUdevice device)
+{
+    ENTER;
+    struct context *context = malloc(sizeof(*context));
+    *context = (struct context){device, ++last_context, 1};
+    *result = (CUcontext)(stack[++depth] = context);
+    return OK;
+}
+
+CUresult cuCtxGetId(CUcontext context, unsigned long long *id)
+{
+    ENTER;
+    REQUIRE(context || CURRENT, INVALID_CONTEXT);
+    *id = ((struct context *)context ?: CURRENT)->id;
+    return OK;
+}
+
+CUresult cuCtxGetCurrent(CUcontext *context)
+{
+    ENTER;
+    *context = (CUcontext)CURRENT;
+    return OK;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context)
+{
+    ENTER;
+    CURRENT = (struct context *)context;
+    return OK;
+}
+
+CUresult cuCtxPushCurrent(CUcontext context)
+{
+    ENTER;
+    REQUIRE(context, INVALID_CONTEXT);
+    if (depth == MAX_DEPTH) {
+        undefined("contexts are pushed and not popped");
+    }
+    stack[++depth] = (struct context *)context;
+    return OK;
+}
+
+CUresult cuCtxPopCurrent(CUcontext *context)
+{
+    REQUIRE(depth > 0, INVALID_CONTEXT);
+    *context = (CUcontext)stack[depth--];
+    return OK;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
+{
+    int before = capture_mode;
+    capture_mode = *mode;
+    *mode = before;
+    return OK;
+}
+
+CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes, void **data,
+                                CUdeviceptr address)
+{
+    ENTER;
+    struct allocation *found = find((void *)address), it = found ? *found : (struct allocation){0};
+    for (unsigned i = 0; i < count; i++) {
+        switch (attributes[i]) {
+        case CU_POINTER_ATTRIBUTE_CONTEXT:
+            *(void **)data[i] = it.kind == POOL ? NULL : it.context;
+            break;
+        case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
+            *(unsigned *)data[i] = !found              ? 0
+                                   : it.kind == PINNED ? CU_MEMORYTYPE_HOST
+                                                       : CU_MEMORYTYPE_DEVICE;
+            break;
+        case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
+            *(int *)data[i] = found ? it.context->device : CU_DEVICE_INVALID;
+            break;
+        case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:
+            *(unsigned *)data[i] = found && it.kind == DEVICE;
+            break;
+        case CU_POINTER_ATTRIBUTE_SYNC_MEMOPS: *(unsigned *)data[i] = it.synchronous; break;
+        case CU_POINTER_ATTRIBUTE_BUFFER_ID: *(unsigned long long *)data[i] = it.id; break;
+        case CU_POINTER_ATTRIBUTE_IS_MANAGED: *(unsigned *)data[i] = it.kind == MANAGED; break;
+        case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: *(void **)data[i] = it.base; break;
+        case CU_POINTER_ATTRIBUTE_RANGE_SIZE: *(size_t *)data[i] = it.length; break;
+        default: return INVALID_VALUE;
+        }
+    }
+    return OK;
+}
+
+CUresult cuPointerSetAttribute(const void *value, CUpointer_attribute attribute, CUdeviceptr address)
+{
+    ENTER;
+    struct allocation *it = find((void *)address);
+    REQUIRE(it && attribute == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, INVALID_VALUE);
+    REQUIRE(it->kind != POOL, NOT_SUPPORTED);
+    it->synchronous = *(const unsigned *)value;
+    return OK;
+}
+
+CUresult cuMemGetAddressRange(CUdeviceptr *base, size_t *length, CUdeviceptr address)
+{
+    ENTER_CONTEXT;
+    return address_range((void *)address, (void **)base, length);
+}
+
+CUresult cuMemAlloc(CUdeviceptr *address, size_t length)
+{
+    ENTER_UNSAFE;
+    return allocate(CURRENT, DEVICE, length, (void **)address);
+}
+
+CUresult cuMemAllocAsync(CUdeviceptr *address, size_t length, CUstream stream)
+{
+    ENTER_CONTEXT;
+    return allocate(&primaries[CURRENT->device], POOL, length, (void **)address);
+}
+
+CUresult cuMemAllocManaged(CUdeviceptr *address, size_t length, unsigned flags)
+{
+    ENTER_UNSAFE;
+    REQUIRE(flags == CU_MEM_ATTACH_GLOBAL || flags == CU_MEM_ATTACH_HOST, INVALID_VALUE);
+    return allocate(CURRENT, MANAGED, length, (void **)address);
+}
+
+CUresult cuMemHostAlloc(void **address, size_t length, unsigned flags)
+{
+    ENTER_UNSAFE;
+    return allocate(CURRENT, PINNED, length, address);
+}
+
+CUresult cuMemFree(CUdeviceptr address)
+{
+    ENTER_UNSAFE;
+    return release((void *)address, false);
+}
+
+CUresult cuMemFreeHost(void *address)
+{
+    ENTER_UNSAFE;
+    return release(address, true);
+}
+
+CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t length)
+{
+    ENTER_CONTEXT;
+    return copy_now((void *)to, (void *)from, length);
+}
+
+CUresult cuMemsetD8(CUdeviceptr to, unsigned char value, size_t length)
+{
+    ENTER_CONTEXT;
+    return fill_now((void *)to, value, length);
+}
+
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t length, CUstream stream)
+{
+    ENTER_CONTEXT;
+    return copy_later((struct stream *)stream, (void *)to, (void *)from, length);
+}
+
+CUresult cuStreamCreate(CUstream *stream, unsigned flags)
+{
+    ENTER_CONTEXT;
+    *stream = (CUstream)stream_new(CURRENT, flags == CU_STREAM_NON_BLOCKING);
+    return OK;
+}
+
+CUresult cuStreamSynchronize(CUstream stream)
+{
+    ENTER_UNSAFE;
+    return stream_wait((struct stream *)stream);
+}
+
+CUresult cuEventCreate(CUevent *event, unsigned flags)
+{
+    ENTER_CONTEXT;
+    *event = (CUevent)event_new(CURRENT);
+    return OK;
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream)
+{
+    ENTER_CONTEXT;
+    return event_record((struct event *)event, (struct stream *)stream);
+}
+
+CUresult cuEventQuery(CUevent event)
+{
+    ENTER_UNSAFE;
+    return event_wait((struct event *)event, false);
+}
+
+CUresult cuEventSynchronize(CUevent event)
+{
+    ENTER_UNSAFE;
+    return event_wait((struct event *)event, true);
+}
+
+CUresult cuModuleLoadData(CUmodule *module, const void *image)
+{
+    ENTER_UNSAFE;
+    *module = (CUmodule)kernel_parse(CURRENT, image);
+    return *module ? OK : INVALID_PTX;
+}
+
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name)
+{
+    ENTER_CONTEXT;
+    REQUIRE(kernel_is((struct kernel *)module, CURRENT, name), CUDA_ERROR_NOT_FOUND);
+    *function = (CUfunction)module;
+    return OK;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                        unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared,
+                        CUstream stream, void **arguments, void **extra)
+{
+    ENTER_CONTEXT;
+    REQUIRE(grid_y * grid_z * block_y * block_z == 1 && arguments && !extra, INVALID_VALUE);
+    return launch_later(CURRENT, (struct stream *)stream, (struct kernel *)function, grid_x, block_x,
+                        *(uint64_t *)arguments[0]);
+}
+
+CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr address)
+{
+    ENTER_CONTEXT;
+    struct allocation *it = find((void *)address);
+    REQUIRE(it && it->context == CURRENT, INVALID_VALUE);
+    return ipc_export((void *)address, handle);
+}
+
+CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle handle, unsigned flags)
+{
+    ENTER_UNSAFE;
+    REQUIRE(flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, INVALID_VALUE);
+    return ipc_open(CURRENT, &handle, (void **)address);
+}
+
+CUresult cuIpcCloseMemHandle(CUdeviceptr address)
+{
+    ENTER_UNSAFE;
+    return ipc_close((void *)address);
+}
+
+CUresult cuMemGetHandleForAddressRange(void *handle, CUdeviceptr address, size_t length,
+                                       CUmemRangeHandleType type, unsigned long long flags)
+{
+    ENTER_CONTEXT;
+    if ((address | length) % 4096 || type != CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD) {
+        undefined("a dma-buf is asked for %zu bytes at %#llx", length, address);
+    }
+    return NOT_SUPPORTED;
+}

@@ -1,0 +1,136 @@
+"""The GPU suite on the test doubles, up to 4 MiB, and the bindings against the vendors' headers."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from harness.cases import read_cases
+from harness.paths import CLIENTS, REPO, RUCX_PREFIX, require
+from harness.process import run
+
+HERE = Path(__file__).parent
+SOURCES = REPO / "src/ucm/src/gpu"
+VENDORS = CLIENTS / "gpu"
+TRANSPORTS = {"ipc": "sm,self,{}", "shm": "sm,self,{}_copy", "tcp": "tcp,{}"}
+# The vendors differ below the protocols, and these cases never leave their process.
+EVERY_LINK = {"cuda": TRANSPORTS, "rocm": ["ipc"]}
+ONE_LINK = {"memory"}
+LATE = "runtime_comes_after_ucp_init"
+ADAPTER = "adapter_reaches_gpu_memory"
+
+
+def cases():
+    for gpu, links in EVERY_LINK.items():
+        for source in sorted(HERE.glob("suite/*.c")):
+            for name, _ in read_cases(source):
+                for link in ["ipc"] if source.stem in ONE_LINK else links:
+                    if name not in (LATE, ADAPTER):
+                        yield gpu, link, name
+
+
+@pytest.fixture(scope="session")
+def built(tmp_path_factory):
+    require(RUCX_PREFIX / "lib/librucx.so.0", "make")
+    out = tmp_path_factory.mktemp("gpu")
+    places = [f"OUT={out}", f"VENDORS={require(VENDORS)}", f"PREFIX_TREE={RUCX_PREFIX}"]
+    run(["make", "-s", "-j2", "-C", HERE, *places], timeout=300)
+    return out
+
+
+@pytest.fixture
+def on_double(built, net):
+    def start(program, name, gpu, *options, link="ipc", before=()):
+        env = {
+            "LD_LIBRARY_PATH": f"{built / 'doubles'}:{RUCX_PREFIX / 'lib'}",
+            "UCX_TLS": TRANSPORTS[link].format(gpu),
+        }
+        command = [built / program, name, "library=rucx", f"gpu={gpu}", f"max={4 << 20}", *options]
+        return net.run([*before, *command], env=env, timeout=180)
+
+    return start
+
+
+@pytest.mark.parametrize(("gpu", "link", "name"), list(cases()))
+def test_case(on_double, gpu, link, name):
+    result = on_double("suite", name, gpu, link=link)
+    if name == "a_failure_gives_the_reason":
+        assert re.search(r"ERROR.*Event\w+ failed: a fault that the test injected", result.output)
+
+
+def test_iov_without_the_kernel(on_double):
+    on_double("suite", "iov_takes_one_launch", "cuda", "kernel=0")
+
+
+@pytest.mark.parametrize(
+    ("gpu", "driver"),
+    [
+        ("cuda", "mount -t tmpfs none /sys/module && mkdir /sys/module/nvidia"),
+        ("rocm", "mount -t tmpfs none /dev && : >/dev/kfd"),
+    ],
+)
+def test_runtime_comes_after_ucp_init(on_double, gpu, driver):
+    """In a mount namespace in which the kernel seems to have the driver."""
+    on_double("suite", LATE, gpu, before=["unshare", "-m", "sh", "-c", f'{driver} && "$@"', "-"])
+
+
+@pytest.mark.soak
+def test_adapter(built):
+    """On Soft-RoCE: staged, and then with device memory that the kernel can pin."""
+    require(CLIENTS / "guest")
+    inside = ["env", f"LD_LIBRARY_PATH={RUCX_PREFIX / 'lib'}", "GPUS=cuda", "LINKS=rc"]
+    inside += ["RDMA_PORTS=rxe0:1", f"CASES={ADAPTER}"]
+    inside += ["sh", "-c", '"$0" && DOUBLE_PEER_MEMORY=1 "$0"', built / "run"]
+    guest = ["env", f"GUEST_RO={built}", "GUEST_TIMEOUT=600", REPO / "compat-tests/rdma/guest"]
+    assert run([*guest, *inside], timeout=700).stdout.count("\n1 passed") == 2
+
+
+def test_benchmark_runs(on_double):
+    output = on_double("bench", "bandwidth", "cuda", "size=65536").stdout
+    assert "test double" in output
+    assert output.count("GB/s, plain copy") == 8
+
+
+@pytest.mark.parametrize("architecture", ["sm_50", "sm_90", "sm_120"])
+def test_ptxas_accepts_the_kernel(tmp_path, architecture):
+    ptxas = require(VENDORS / "nvidia/cuda_nvcc/bin/ptxas")
+    cubin = tmp_path / "kernel.cubin"
+    run([ptxas, "-arch", architecture, SOURCES / "copy_spans.ptx", "-o", cubin])
+    assert b"copy_spans" in cubin.read_bytes()
+
+
+def c_type(rust):
+    """`*mut T` is `T *`. The bindings' other types are C's, or are defined below."""
+    pointer = re.fullmatch(r"\*(mut|const) (.*)", rust.strip())
+    if not pointer:
+        return rust
+    return c_type(pointer[2]) + (" const *" if pointer[1] == "const" else " *")
+
+
+@pytest.mark.parametrize(
+    ("source", "header", "status"),
+    [("cuda.rs", "cuda.h", "CUresult"), ("hip.rs", "hip/hip_runtime_api.h", "hipError_t")],
+)
+def test_bindings_agree_with_the_header(compile_c, tmp_path, source, header, status):
+    text = (SOURCES / source).read_text()
+    functions = re.findall(r"^    fn ((?:cu|hip)[A-Z]\w+)\(([^)]*)\);", text, re.MULTILINE)
+    types = re.findall(r"^type (\w+) = (\w+);", text, re.MULTILINE)
+    constants = re.findall(r"^const ((?:CU|HIP|hip)\w+): \w+ = (\d+);", text, re.MULTILINE)
+    assert min(len(functions), len(types), len(constants)) > 8
+    lines = [
+        f"#include <{header}>",
+        "typedef int c_int; typedef unsigned c_uint; typedef unsigned long long c_ulonglong;",
+        "typedef char c_char; typedef void c_void; typedef size_t usize;",
+        "typedef void *voidptr; typedef const void *constvoidptr; typedef char IpcHandle[64];",
+        *(f'_Static_assert(sizeof({name}) == sizeof({ours}), "");' for name, ours in types),
+        *(f'_Static_assert({name} == {value}, "");' for name, value in constants),
+    ]
+    for name, arguments in functions:
+        listed = ", ".join(map(c_type, arguments.split(","))) or "void"
+        same = f"__builtin_types_compatible_p(typeof({name}), {status}({listed}))"
+        lines.append(f'_Static_assert({same}, "{name}");')
+    program = tmp_path / "bindings.c"
+    program.write_text("\n".join([*lines, "int main(void) {}"]))
+    includes = [VENDORS / "nvidia/cuda_runtime/include", VENDORS / "usr/include"]
+    flags = [f"-isystem{require(directory)}" for directory in includes]
+    compile_c.build(program, flags=[*flags, "-D__HIP_PLATFORM_AMD__"])
