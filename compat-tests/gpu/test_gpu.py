@@ -17,15 +17,17 @@ TRANSPORTS = {"ipc": "sm,self,{}", "shm": "sm,self,{}_copy", "tcp": "tcp,{}"}
 EVERY_LINK = {"cuda": TRANSPORTS, "rocm": ["ipc"]}
 ONE_LINK = {"memory"}
 LATE = "runtime_comes_after_ucp_init"
+OF_THE_OTHER_VENDOR = {"cuda": "hip_", "rocm": "cuda_"}
 ADAPTER = "adapter_reaches_gpu_memory"
 
 
 def cases():
     for gpu, links in EVERY_LINK.items():
+        others = OF_THE_OTHER_VENDOR[gpu]
         for source in sorted(HERE.glob("suite/*.c")):
             for name, _ in read_cases(source):
                 for link in ["ipc"] if source.stem in ONE_LINK else links:
-                    if name not in (LATE, ADAPTER):
+                    if name not in (LATE, ADAPTER) and not name.startswith(others):
                         yield gpu, link, name
 
 

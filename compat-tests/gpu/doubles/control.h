@@ -20,6 +20,10 @@ struct double_control {
      * asynchronous copy that was accepted, and whose failure the next event reports. */
     const char *faulty;
     unsigned calls_before_fault;
+    /* It fails from then on, as after a kernel's crash. */
+    bool fault_lasts;
+    /* HIP takes each address that it does not know for part of one endless allocation. */
+    bool has_arena;
     /* Another thread is capturing a stream, which forbids many calls in the default mode. */
     bool capturing;
     /* Exported handles are noise, or name this allocation in place of the right one. */

@@ -5,6 +5,7 @@
 #include <cuda.h>
 #pragma GCC visibility pop
 #include <stdlib.h>
+#include <string.h>
 
 enum { MAX_DEPTH = 8 };
 
@@ -32,6 +33,21 @@ static __thread int depth;
 #define ENTER_UNSAFE                                                                               \
     ENTER_CONTEXT;                                                                                 \
     TRY(unsafe_call())
+
+/* A short cuMemcpy from pageable memory that has returned, and whose bytes have not landed. */
+static struct {
+    void *to;
+    size_t length;
+    char bytes[64 << 10];
+} late;
+
+static void land(void)
+{
+    if (late.to) {
+        copy_now(late.to, late.bytes, late.length);
+        late.to = NULL;
+    }
+}
 
 CUresult cuInit(unsigned flags)
 {
@@ -91,6 +107,20 @@ CUresult cuCtxGetId(CUcontext context, unsigned long long *id)
     ENTER;
     REQUIRE(context || CURRENT, INVALID_CONTEXT);
     *id = ((struct context *)context ?: CURRENT)->id;
+    return OK;
+}
+
+CUresult cuCtxGetFlags(unsigned *flags)
+{
+    ENTER_CONTEXT;
+    *flags = CURRENT->flags;
+    return OK;
+}
+
+CUresult cuCtxSetFlags(unsigned flags)
+{
+    ENTER_CONTEXT;
+    CURRENT->flags = flags;
     return OK;
 }
 
@@ -172,6 +202,7 @@ CUresult cuPointerSetAttribute(const void *value, CUpointer_attribute attribute,
     struct allocation *it = find((void *)address);
     REQUIRE(it && attribute == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, INVALID_VALUE);
     REQUIRE(it->kind != POOL, NOT_SUPPORTED);
+    land();
     it->synchronous = *(const unsigned *)value;
     return OK;
 }
@@ -210,6 +241,7 @@ CUresult cuMemHostAlloc(void **address, size_t length, unsigned flags)
 CUresult cuMemFree(CUdeviceptr address)
 {
     ENTER_UNSAFE;
+    land();
     return release((void *)address, false);
 }
 
@@ -222,12 +254,22 @@ CUresult cuMemFreeHost(void *address)
 CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t length)
 {
     ENTER_CONTEXT;
-    return copy_now((void *)to, (void *)from, length);
+    land();
+    struct allocation *it = find((void *)to);
+    if (!it || it->file < 0 || it->synchronous || CURRENT->flags & CU_CTX_SYNC_MEMOPS ||
+        find((void *)from) || length > sizeof(late.bytes)) {
+        return copy_now((void *)to, (void *)from, length);
+    }
+    REQUIRE(length <= it->length - ((char *)to - it->base), INVALID_VALUE);
+    late.to = (void *)to;
+    memcpy(late.bytes, (void *)from, late.length = length);
+    return OK;
 }
 
 CUresult cuMemsetD8(CUdeviceptr to, unsigned char value, size_t length)
 {
     ENTER_CONTEXT;
+    land();
     return fill_now((void *)to, value, length);
 }
 
@@ -247,6 +289,9 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags)
 CUresult cuStreamSynchronize(CUstream stream)
 {
     ENTER_UNSAFE;
+    if (!stream) {
+        land();
+    }
     return stream_wait((struct stream *)stream);
 }
 

@@ -67,11 +67,11 @@ static int describe(unsigned count, hipPointer_attribute *attributes, void **dat
     struct allocation *it = find(address);
     for (unsigned i = 0; i < count; i++) {
         switch (attributes[i]) {
-        case HIP_POINTER_ATTRIBUTE_MAPPED: *(bool *)data[i] = it; break;
+        case HIP_POINTER_ATTRIBUTE_MAPPED: *(bool *)data[i] = it || double_control.has_arena; break;
         case HIP_POINTER_ATTRIBUTE_IS_MANAGED: *(bool *)data[i] = it && it->kind == MANAGED; break;
         case HIP_POINTER_ATTRIBUTE_BUFFER_ID: *(uint32_t *)data[i] = it ? it->id : 0; break;
         case HIP_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
-            *(int *)data[i] = it ? it->context->device : -2;
+            *(int *)data[i] = it ? it->context->device : double_control.has_arena ? 0 : -2;
             break;
         case HIP_POINTER_ATTRIBUTE_HOST_POINTER:
             *(void **)data[i] = it && it->file < 0 ? address : NULL;
@@ -90,7 +90,8 @@ hipError_t hipDrvPointerGetAttributes(unsigned count, hipPointer_attribute *attr
 
 hipError_t hipMemGetAddressRange(hipDeviceptr_t *base, size_t *length, hipDeviceptr_t address)
 {
-    RESULT(address_range(address, base, length));
+    RESULT(double_control.has_arena && !find(address) ? (*base = NULL, *length = SIZE_MAX, OK)
+                                                      : address_range(address, base, length));
 }
 
 hipError_t hipMalloc(void **address, size_t length)

@@ -67,7 +67,8 @@ int fault(const char *function)
         control->calls_before_fault--) {
         return OK;
     }
-    control->faulty = NULL;
+    control->faulty = control->fault_lasts ? control->faulty : NULL;
+    control->calls_before_fault = 0;
     control->counts.faults++;
     return INJECTED;
 }

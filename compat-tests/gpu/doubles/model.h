@@ -35,7 +35,7 @@ enum kind { DEVICE, POOL, MANAGED, PINNED, IMPORTED };
 struct context {
     int device;
     unsigned long long id;
-    unsigned retained;
+    unsigned retained, flags;
 };
 
 struct allocation {

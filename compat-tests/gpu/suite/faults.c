@@ -195,7 +195,12 @@ static void interrupt(enum ending ending, enum memory from, enum memory to, bool
             ucp_request_free(op.request);
         }
         node_close(&duo.node);
+        peer_barrier_idle(&duo.peer);
     } else {
+        /* A destroyed receiver needs no progress of its sender. Over TCP the reverse is not so. */
+        if (ending == DESTROY) {
+            (at_sender ? peer_barrier : peer_barrier_idle)(&duo.peer);
+        }
         if (ends) {
             ep_close(duo.ep, UCP_EP_CLOSE_FLAG_FORCE);
         }

@@ -165,6 +165,58 @@ CASE(address_is_reused_by_another_type)
     }
 }
 
+/* It may return before the bytes have landed. */
+CASE(cuda_memcpy_needs_no_synchronization)
+{
+    gpu_start();
+    if (gpu != &cuda_vendor) {
+        skip("it needs CUDA");
+    }
+    int (*copy)(void *, const void *, size_t) = gpu_function("cuMemcpy");
+    struct loop loop = loop_open();
+    for (enum memory kind = DEVICE; kind <= POOL; kind++) {
+        struct block block = block_of_pattern(kind, 16, 0);
+        for (int round = 1; round <= 2; round++) {
+            note("%s memory, round %d", memory_names[kind], round);
+            void *pattern = pattern_new(block.length, round);
+            CHECK_EQ(copy(block.bytes, pattern, block.length), 0);
+            CHECK_OK(send_with(&loop, &block, NO_PARAM));
+            free(pattern);
+        }
+        block_free(&block);
+    }
+}
+
+CASE(host_traffic_outlives_a_lasting_failure)
+{
+    require_double();
+    setenv("UCX_LOG_LEVEL", "fatal", 1);
+    gpu_start();
+    struct loop loop = loop_open();
+    struct block device = block_of_pattern(DEVICE, 16, 1), host = block_of_pattern(HOST, 16, 2);
+    CHECK_OK(send_with(&loop, &device, NO_PARAM));
+    control->faulty = gpu == &cuda_vendor ? "cu" : "hip";
+    control->fault_lasts = true;
+    CHECK_STATUS(send_with(&loop, &device, NO_PARAM), UCS_ERR_IO_ERROR);
+    CHECK_OK(send_with(&loop, &host, NO_PARAM));
+}
+
+CASE(hip_arena_is_not_taken_for_device_memory)
+{
+    require_double();
+    gpu_start();
+    if (gpu != &hip_vendor) {
+        skip("it needs HIP");
+    }
+    control->has_arena = true;
+    struct loop loop = loop_open();
+    struct block host = block_of_pattern(HOST, 16, 1);
+    CHECK_OK(send_with(&loop, &host, NO_PARAM));
+    CHECK_EQ(control->counts.copies, 0);
+    CHECK_EQ(type_of(region_map(loop.node.context, host.bytes, host.length).memh),
+             UCS_MEMORY_TYPE_HOST);
+}
+
 /* As in Python: other libraries come and go, and the runtime is loaded, and later started, when the
  * endpoint has long been sending on its quickest path. */
 CASE(runtime_comes_after_ucp_init)

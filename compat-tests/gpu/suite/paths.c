@@ -40,6 +40,8 @@ CASE(ipc_copies_once)
         (is_direct ? peer_barrier_idle : peer_barrier)(&duo.peer);
         CHECK_EQ(peer_bytes(&duo), is_direct ? 2 * MIB : 0);
         ucp_rkey_destroy(remote.rkey);
+        CHECK_EQ(control->counts.open_now, 0);
+        peer_barrier(&duo.peer);
         region_unmap(&region);
         block_free(&block);
     }
@@ -73,6 +75,37 @@ CASE(ipc_cache_is_bounded_and_never_stale)
     block_fill(last, 0, 'n', LENGTH);
     CHECK_OK(duo_tag(&duo, duo.is_first ? last->bytes : target.bytes, LENGTH, BYTES));
     block_check(duo.is_first ? last : &target, LENGTH - 2, "nn", 2);
+    duo_close(&duo);
+}
+
+/* Two of these exceed the default limit, and the last does so alone. Their pages are not touched. */
+CASE(messages_leave_few_bytes_open)
+{
+    require_double();
+    struct duo duo = duo_open(NULL);
+    for (size_t i = 0; i < 3; i++) {
+        struct block block = block_new(DEVICE, duo.is_first ? (3 + i) << 30 : MIB);
+        for (int again = 0; again < 2; again++) {
+            CHECK_OK(duo_tag(&duo, block.bytes, MIB, BYTES));
+        }
+        bool opens = has_ipc() && !duo.is_first;
+        CHECK_EQ(control->counts.opens, opens ? i + 1 : 0);
+        CHECK_EQ(control->counts.open_now, opens);
+    }
+    duo_close(&duo);
+}
+
+CASE(failed_open_is_tried_again)
+{
+    require_double();
+    struct duo duo = duo_open(NULL);
+    struct block block = block_new(DEVICE, MIB);
+    control->faulty = gpu == &cuda_vendor ? "cuIpcOpen" : "hipIpcOpen";
+    CHECK_OK(duo_tag(&duo, block.bytes, MIB, BYTES));
+    if (!duo.is_first && has_ipc()) {
+        CHECK_EQ(control->counts.faults, 1);
+        CHECK_EQ(control->counts.peer_bytes, MIB);
+    }
     duo_close(&duo);
 }
 
@@ -146,6 +179,13 @@ CASE(adapter_reaches_gpu_memory)
         block_free(&block);
     }
     CHECK_EQ(control->counts.copies == 0, getenv("DOUBLE_PEER_MEMORY") != NULL);
+
+    /* A registration of memory whose pages can be replaced would go stale. */
+    struct block pool = block_of_pattern(POOL, length, duo.is_first);
+    control->counts.copies = 0;
+    CHECK_OK(duo_tag(&duo, pool.bytes, length, BYTES));
+    block_check_pattern(&pool, length, 1);
+    CHECK(control->counts.copies > 0);
     duo_close(&duo);
 }
 

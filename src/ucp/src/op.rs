@@ -77,7 +77,6 @@ impl Core {
     }
 
     pub(crate) fn end_op(&mut self, key: OpKey, status: Status) {
-        self.finish_fill(key);
         let Some(Op { link: link_key, request, kind, .. }) = self.ops.remove(key) else { return };
         self.count_out(link_key, kind.is_read());
         let close = if let OpKind::Offer(outbound) = kind {

@@ -16,6 +16,7 @@ use super::driver::{Allocation, Context, Driver, IpcHandle, Library, api, call, 
 pub(super) const NAMES: [&CStr; 1] = [c"libcuda.so.1"];
 const KERNEL: &str = concat!(include_str!("copy_spans.ptx"), "\0");
 const THREADS: c_uint = 256;
+const DEFAULT_STREAM: CUstream = 0;
 
 type CUresult = c_int;
 type CUdevice = c_int;
@@ -46,6 +47,7 @@ const CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE: c_int = 10;
 const CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: c_int = 11;
 const CU_POINTER_ATTRIBUTE_RANGE_SIZE: c_int = 12;
 const CU_MEMORYTYPE_DEVICE: usize = 2;
+const CU_CTX_SYNC_MEMOPS: c_uint = 128;
 const CU_STREAM_CAPTURE_MODE_RELAXED: c_int = 2;
 const CU_STREAM_NON_BLOCKING: c_uint = 1;
 const CU_EVENT_DISABLE_TIMING: c_uint = 2;
@@ -63,6 +65,7 @@ api! {
     fn cuDevicePrimaryCtxGetState(CUdevice, *mut c_uint, *mut c_int);
     fn cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
     fn cuCtxGetCurrent(*mut CUcontext);
+    fn cuCtxGetFlags(*mut c_uint);
     fn cuCtxPushCurrent_v2(CUcontext);
     fn cuCtxPopCurrent_v2(*mut CUcontext);
     fn cuThreadExchangeStreamCaptureMode(*mut CUstreamCaptureMode);
@@ -90,6 +93,7 @@ api! {
     fn cuIpcCloseMemHandle(CUdeviceptr);
     optional:
     fn cuCtxGetId(CUcontext, *mut c_ulonglong);
+    fn cuCtxSetFlags(c_uint);
     fn cuMemGetHandleForAddressRange(*mut c_void, CUdeviceptr, usize, CUmemRangeHandleType,
         c_ulonglong);
 }
@@ -98,11 +102,17 @@ pub(super) struct Cuda {
     api: Api,
     /// The primary contexts that have been retained, by device.
     primaries: Mutex<Vec<(CUdevice, CUcontext)>>,
+    /// The contexts that [`Self::make_synchronous`] has dealt with.
+    synchronous: Mutex<Vec<Context>>,
 }
 
 impl Cuda {
     pub fn new(library: Library) -> Result<Self> {
-        Ok(Self { api: Api::new(library)?, primaries: Mutex::default() })
+        Ok(Self {
+            api: Api::new(library)?,
+            primaries: Mutex::default(),
+            synchronous: Mutex::default(),
+        })
     }
 
     fn check(&self, function: &str, code: CUresult) -> Result<()> {
@@ -142,6 +152,26 @@ impl Cuda {
         };
         primaries.push((ordinal, context));
         Ok(context)
+    }
+
+    /// Has each cudaMemcpy of a context end before it returns, and waits for those that have not.
+    fn make_synchronous(&self, handle: CUcontext, ordinal: c_int) -> Result<()> {
+        let set_flags = self.api.cuCtxSetFlags;
+        let set_flags =
+            set_flags.ok_or_else(|| Status::UNSUPPORTED.because("CUDA is before 12.1"))?;
+        let context = self.context(handle, ordinal)?;
+        let (mut done, mut result) = (lock(&self.synchronous), Ok(()));
+        if !done.contains(&context) {
+            // SAFETY: the context is current, and the first call fills in its result.
+            let set = || unsafe {
+                let flags: c_uint = fetch!(self.cuCtxGetFlags())?;
+                self.check("cuCtxSetFlags", set_flags(flags | CU_CTX_SYNC_MEMOPS))?;
+                self.wait_stream(DEFAULT_STREAM)
+            };
+            self.within(context, &mut || result = set())?;
+            done.push(context);
+        }
+        result
     }
 }
 
@@ -191,17 +221,24 @@ impl Driver for Cuda {
             0 if kind != CU_MEMORYTYPE_DEVICE && managed == 0 => return Ok(None),
             _ => self.check("cuPointerGetAttributes", code)?,
         }
+        let (id, ordinal, managed) = (id as u64, ordinal as c_int, managed != 0);
         if synchronous == 0 {
             // Programs send what a cudaMemcpy has just written, which may return before the bytes
-            // have landed. Virtual-memory allocations refuse the attribute.
+            // have landed. Pools and virtual-memory allocations may refuse the attribute.
             let yes: c_uint = 1;
             // SAFETY: the value has the attribute's type.
-            unsafe {
+            let code = unsafe {
                 let attribute = CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
-                (self.api.cuPointerSetAttribute)((&raw const yes).cast(), attribute, address);
+                (self.api.cuPointerSetAttribute)((&raw const yes).cast(), attribute, address)
+            };
+            if code != 0
+                && let Err(error) = self.make_synchronous(context, ordinal)
+            {
+                ucs::warn_once!(
+                    "synchronize after a cudaMemcpy to pool or virtual memory, or old bytes may be sent: {error}"
+                );
             }
         }
-        let (id, ordinal, managed) = (id as u64, ordinal as c_int, managed != 0);
         let exportable = exportable != 0 && !managed;
         Ok(Some((Allocation { base, length, id, ordinal, managed, exportable }, context)))
     }

@@ -27,6 +27,12 @@ impl Allocation {
         let offset = address.checked_sub(self.base)?;
         (offset.checked_add(length)? <= self.length).then_some(offset)
     }
+
+    /// Whether a range keeps its pages for as long as the allocation stays the same. Those of a pool
+    /// or of virtual-memory calls can be replaced under it.
+    pub fn fixes_pages_of(&self, address: usize, length: usize) -> bool {
+        self.exportable && self.offset_of(address, length).is_some()
+    }
 }
 
 /// Names an allocation to another process. Both vendors pass it by value.
@@ -107,6 +113,17 @@ pub(super) unsafe fn failure(function: &str, code: c_int, reason: *const c_char)
     let reason = if reason.is_null() { c"unknown" } else { unsafe { CStr::from_ptr(reason) } };
     let status = if code == 2 { Status::NO_MEMORY } else { Status::IO_ERROR };
     status.because(format_args!("{function} failed: {} (error {code})", reason.to_string_lossy()))
+}
+
+/// Whether the kernel reads the byte at `address` as ordinary memory, which it does not a GPU's, even
+/// where the processor could. False also if a sandbox denies the call.
+#[cold]
+pub(super) fn is_host_memory(address: usize) -> bool {
+    let mut byte = 0_u8;
+    let to = libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 };
+    let from = libc::iovec { iov_base: address as *mut c_void, iov_len: 1 };
+    // SAFETY: the kernel checks the address, and writes only the byte.
+    unsafe { libc::process_vm_readv(libc::getpid(), &raw const to, 1, &raw const from, 1, 0) == 1 }
 }
 
 /// A library that is never unloaded.

@@ -6,7 +6,9 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
 use ucs::{Result, Status};
 
-use super::driver::{Allocation, Context, Driver, IpcHandle, Library, api, call, failure, fetch};
+use super::driver::{
+    Allocation, Context, Driver, IpcHandle, Library, api, call, failure, fetch, is_host_memory,
+};
 
 pub(super) const NAMES: [&CStr; 4] =
     [c"libamdhip64.so.7", c"libamdhip64.so.6", c"libamdhip64.so.5", c"libamdhip64.so"];
@@ -154,8 +156,15 @@ impl Driver for Hip {
             return Ok(None);
         }
         let (base, length) = self.range(address)?;
+        // One endless "arena" stands for all that HIP did not allocate itself: memory from ROCr and,
+        // in ROCm 5 with XNACK, from malloc.
+        let is_arena = length == usize::MAX;
+        if is_arena && is_host_memory(address) {
+            return Ok(None);
+        }
         let (id, ordinal, managed) = (id as u64, ordinal as c_int, managed != 0);
-        Ok(Some((Allocation { base, length, id, ordinal, managed, exportable: !managed }, 0)))
+        let exportable = !managed && !is_arena;
+        Ok(Some((Allocation { base, length, id, ordinal, managed, exportable }, 0)))
     }
 
     fn context(&self, _handle: usize, ordinal: c_int) -> Result<Context> {

@@ -20,7 +20,7 @@ use std::{
 
 use ucs::{Result, Status};
 
-use self::driver::{Driver, Library};
+use self::driver::{Driver, Library, is_host_memory};
 pub use self::{
     device::{Block, Device, Mapped, Owned, Span, Stream, Ticket, forbid_kernel},
     driver::{Allocation, IpcHandle},
@@ -200,7 +200,10 @@ fn ask_runtimes(address: usize) -> Result<Option<Place>> {
                 }));
             }
             // A runtime that failed to start answers everything with an error, and owns nothing.
-            Err(error) if has_memory.load(Relaxed) => return Err(error),
+            // So may one whose kernel has crashed, which must not stop the host's traffic.
+            Err(error) if has_memory.load(Relaxed) && !is_host_memory(address) => {
+                return Err(error);
+            }
             _ => {}
         }
     }

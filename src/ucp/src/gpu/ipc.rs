@@ -22,7 +22,7 @@ use ucs::{Result, Status};
 use uct::{
     Lane,
     gpu::{Export, Import, Ticket, Way},
-    sm::{Claim, Writing},
+    sm::Claim,
 };
 
 use super::{GpuKey, status_of};
@@ -67,12 +67,6 @@ enum Purpose {
         _buffer: Buffer,
         request: Request,
     },
-    /// The buffer is that of the operation.
-    Fill {
-        op: OpKey,
-        sink: u64,
-        writing: Writing,
-    },
     /// A put or get, and the flushes that wait for it.
     Access {
         ep: EpKey,
@@ -109,10 +103,11 @@ impl Core {
         export: &Export,
         (offset, length): (usize, usize),
         buffer: &Buffer,
+        by_key: bool,
     ) -> Option<Import> {
         (buffer.gpu().is_some() || buffer.address().is_some()).then_some(())?;
         self.links.get_mut(key)?.exports.get_or_insert_default().opened = Some(*export);
-        self.context.imports.open(export, offset, length, buffer.gpu())
+        self.context.imports.open(export, offset, length, buffer.gpu(), by_key)
     }
 
     fn post_export(&mut self, key: LinkKey, message: Message, export: Export) {
@@ -151,7 +146,8 @@ impl Core {
             return self.ask_for_data(offer, buffer, request);
         };
         let range = (0, offer.length);
-        if let Some(import) = source.and_then(|(_, from)| self.import(link, &from, range, &buffer))
+        if let Some(import) =
+            source.and_then(|(_, from)| self.import(link, &from, range, &buffer, false))
         {
             // SAFETY: the copy keeps both.
             let ticket = unsafe { start(&import, &buffer, Way::FromPeer) };
@@ -175,19 +171,22 @@ impl Core {
         self.try_fill(key, op, sink, bytes).or_else(|| self.on_ready(key, op, sink, false))
     }
 
-    /// A thread could wait for itself if one of its workers filled another's buffer.
+    /// Waits for the copy: a receiver that takes its buffer back waits for `writing`, and must not
+    /// depend on this program's next progress call.
     fn try_fill(&mut self, key: LinkKey, op: u64, sink: u64, bytes: &[u8]) -> Option<()> {
         let target = Export::decode(bytes).filter(|target| !target.is_own())?;
         let (op, _) = self.op_named(key, op).filter(|(_, op)| op.request.is_some())?;
         let outbound = self.outbound(op).filter(|outbound| outbound.may_fill())?;
         let buffer = mem::replace(&mut outbound.buffer, Buffer::EMPTY);
-        let import = self.import(key, &target, (0, buffer.length()), &buffer);
+        let import = self.import(key, &target, (0, buffer.length()), &buffer, false);
         let outbound = self.outbound(op)?;
         outbound.buffer = buffer;
         let (import, writing) = (import?, outbound.begin_fill()?);
-        // SAFETY: the copy keeps the import, and is stopped before the operation lets go of its buffer.
+        // SAFETY: the copy ends here.
         let ticket = unsafe { start(&import, &outbound.buffer, Way::ToPeer) };
-        self.begin_copy(key, ticket, import, Purpose::Fill { op, sink, writing });
+        let status = status_of(ticket.and_then(|mut ticket| ticket.wait()));
+        drop(writing);
+        self.reply(key, Message::Filled { sink, status: u64::from(status.0 as u8) });
         Some(())
     }
 
@@ -213,12 +212,14 @@ impl Core {
             self.completions.finish(request, Status::INVALID_ADDR);
             return None;
         }
-        // Messages honour a fence, and cannot overtake a get that went as one.
+        // Messages honour a fence, and a put must not overtake a get that went as one.
         let rma = self.links.get(link).map(|link| &link.rma);
-        let may_pass = !at_once && rma.is_some_and(|rma| rma.lets_pass() && rma.reads == 0);
+        let is_get = matches!(access, Access::Get(_));
+        let may_pass =
+            !at_once && rma.is_some_and(|rma| rma.lets_pass() && (is_get || rma.reads == 0));
         let import = match &access {
             Access::Put(buffer) | Access::Get(buffer) if may_pass => {
-                self.import(link, &key.export, (offset, buffer.length()), buffer)
+                self.import(link, &key.export, (offset, buffer.length()), buffer, true)
             }
             _ => None,
         };
@@ -256,10 +257,6 @@ impl Core {
                 let status = if claim.still_stands() { status } else { Status::CONNECTION_RESET };
                 self.decline(&offer, status);
                 self.completions.finish(request, status);
-            }
-            Purpose::Fill { sink, writing, .. } => {
-                drop(writing);
-                self.reply(link, Message::Filled { sink, status: u64::from(status.0 as u8) });
             }
             Purpose::Access { request, flushes, .. } => {
                 if status.is_error() && request.is_released() && flushes.is_empty() {
@@ -301,18 +298,6 @@ impl Core {
         while let Some(copy) = self.copies.front_mut() {
             let result = copy.ticket.wait();
             self.retire_copy(0, result);
-        }
-    }
-
-    /// Called before an offer lets go of its buffer.
-    #[inline]
-    pub(crate) fn finish_fill(&mut self, of: OpKey) {
-        if self
-            .copies
-            .iter()
-            .any(|copy| matches!(copy.purpose, Purpose::Fill { op, .. } if op == of))
-        {
-            self.finish_copies();
         }
     }
 

@@ -121,8 +121,9 @@ impl GpuKey {
 }
 
 impl Drop for GpuKey {
+    /// The owner may free the memory once the region's last key is gone. Its keys share the page.
     fn drop(&mut self) {
-        if self.is_unmapped() {
+        if Arc::strong_count(&self.page) == 1 || self.is_unmapped() {
             self.imports.forget(&self.export, false);
         }
     }

@@ -114,7 +114,9 @@ impl Adapters {
             return Some((address, self.pin(ports, address, length, access)?));
         };
         let suits = GPU_LENGTHS.contains(&length) && self.reaches(&buffer.place);
-        let (address, mut pins) = (buffer.address().filter(|_| suits)?, Pins::default());
+        let stays = |address: &usize| buffer.place.allocation.fixes_pages_of(*address, length);
+        let (address, mut pins) =
+            (buffer.address().filter(stays).filter(|_| suits)?, Pins::default());
         for (pin, port) in pins.0.iter_mut().zip(ports) {
             let mr = self.gpu.get(port, &buffer.place, address..address + length, access)?;
             *pin = Some(Registration::Gpu(mr));

@@ -55,7 +55,7 @@ struct Kept {
 pub(super) struct GpuCache(Mutex<Vec<Kept>>);
 
 impl GpuCache {
-    /// `access` lets no peer write.
+    /// The allocation fixes the pages of `range`, and `access` lets no peer write.
     pub fn get(
         &self,
         port: &IbPort,

@@ -229,7 +229,6 @@ impl Core {
     /// Gives an offered buffer back to the user. A slot or registration stays until the receiver has
     /// answered, since it may still look at it.
     pub(crate) fn withdraw(&mut self, key: OpKey, status: Status) {
-        self.finish_fill(key);
         let Some(op) = self.ops.get_mut(key) else { return };
         let OpKind::Offer(outbound) = &mut op.kind else { return };
         let (link, tag, has_slot) =

@@ -16,7 +16,7 @@ impl Default for GpuSettings {
         Self {
             ipc_cache: true,
             ipc_cache_regions: 128,
-            ipc_cache_size: usize::MAX,
+            ipc_cache_size: 4 << 30,
             direct_rdma: true,
             kernel: true,
         }
@@ -43,10 +43,11 @@ pub(super) const IPC_CACHE_MAX_REGIONS: Setting = setting(
 
 pub(super) const IPC_CACHE_MAX_SIZE: Setting = setting(
     "UCX_CUDA_IPC_CACHE_MAX_SIZE",
-    "inf",
-    "The most bytes of local peers' GPU memory that a context keeps open.",
+    "4G",
+    "The most bytes of local peers' GPU memory that messages leave open in a context; the last allocation used may exceed it.",
     |s, text| {
-        s.gpu.ipc_cache_size = value::size(text)?.finite(usize::MAX).unwrap_or(usize::MAX);
+        s.gpu.ipc_cache_size =
+            value::size(text)?.finite(s.gpu.ipc_cache_size).unwrap_or(usize::MAX);
         Ok(())
     },
 );

@@ -110,6 +110,8 @@ struct Entry {
     device: &'static Device,
     /// `None` if the driver would not open it, which is not tried again.
     mapping: Option<Arc<Mapped>>,
+    /// A remote key uses it, and closes it in the end. Nothing tells when other memory is freed.
+    by_key: bool,
 }
 
 /// A context's handles on its peers' memory, least recently used first. One that a copy uses stays
@@ -145,13 +147,15 @@ impl Imports {
     }
 
     /// The `length` bytes at `offset` of an export, for a copy with `buffer` or else with host memory.
-    /// `None` if they have to be staged, or are not there.
+    /// `None` if they have to be staged, or are not there. With `by_key`, the caller is going to
+    /// [forget](Self::forget) the export.
     pub fn open(
         &self,
         export: &Export,
         offset: usize,
         length: usize,
         buffer: Option<&GpuBuffer>,
+        by_key: bool,
     ) -> Option<Import> {
         self.allowed[export.vendor as usize].then_some(())?;
         let device = match buffer {
@@ -165,7 +169,7 @@ impl Imports {
             (home.vendor == export.vendor && allocation.id == export.id && is_near).then_some(())?;
             (allocation.base, allocation.length, None)
         } else {
-            let mapping = self.map(export, device)?;
+            let mapping = self.map(export, device, by_key)?;
             (mapping.address, mapping.length, Some(mapping))
         };
         let start = export.offset.checked_add(offset)?;
@@ -177,32 +181,44 @@ impl Imports {
         })
     }
 
-    fn map(&self, export: &Export, device: &'static Device) -> Option<Arc<Mapped>> {
+    fn map(&self, export: &Export, device: &'static Device, by_key: bool) -> Option<Arc<Mapped>> {
         let mut entries = lock(&self.entries);
         let is_it = |entry: &Entry| {
             let Export { vendor, process, id, base, .. } = entry.export;
             (vendor, process, id, base) == (export.vendor, export.process, export.id, export.base)
                 && entry.device.is(device)
         };
-        let entry = match entries.iter().rposition(is_it) {
+        let mut entry = match entries.iter().rposition(is_it) {
             Some(index) => entries.remove(index),
             None => {
                 entries.retain(|entry| !entry.export.is_replaced_by(export));
                 let staged = |error: &_| ucs::diag!("a peer's GPU memory is staged: {error}");
-                let mapping = device.open(export.handle).inspect_err(staged).ok().map(Arc::new);
-                Entry { export: *export, device, mapping }
+                // CUDA may refuse while a handle on memory that the peer has freed is open.
+                let mapping = device.open(export.handle).or_else(|_| {
+                    entries.retain(|old| {
+                        old.export.process != export.process || old.mapping.is_none()
+                    });
+                    device.open(export.handle)
+                });
+                let mapping = mapping.inspect_err(staged).ok().map(Arc::new);
+                Entry { export: *export, device, mapping, by_key }
             }
         };
         let mapping = entry.mapping.clone();
-        entries.push(entry);
+        entry.by_key |= by_key;
         let GpuSettings { ipc_cache, ipc_cache_regions, ipc_cache_size, .. } = self.limits;
-        let size = |entry: &Entry| entry.mapping.as_ref().map_or(0, |mapping| mapping.length);
-        let mut total: usize = entries.iter().map(size).sum();
-        while entries.len() > if ipc_cache { ipc_cache_regions } else { 0 }
-            || total > ipc_cache_size
-        {
-            total -= size(&entries.remove(0));
-        }
+        let size = |entry: &Entry| {
+            entry.mapping.as_ref().filter(|_| !entry.by_key).map_or(0, |mapping| mapping.length)
+        };
+        let mut total: usize = entries.iter().chain([&entry]).map(size).sum();
+        entries.retain(|old| {
+            let freed = if total > ipc_cache_size { size(old) } else { 0 };
+            total -= freed;
+            freed == 0
+        });
+        entries.push(entry);
+        let excess = entries.len().saturating_sub(if ipc_cache { ipc_cache_regions } else { 0 });
+        entries.drain(..excess);
         mapping
     }
 
