@@ -295,6 +295,8 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
                 (peek(ep), peek(rkey), atomic_op(opcode), count)
             && let Some(reply) =
                 params.reply_buffer().and_then(NonNull::new).map(NonNull::cast::<u64>)
+            // A hint of host memory is about the operand alone.
+            && !gpu::may_be_in_use()
             && let swap = (if op == AtomicOp::CompareSwap { reply.read_unaligned() } else { 0 })
             && let Some(old) = ep.atomic_mapped(
                 Atomic { op, wide: true, operand: read_word(buffer, 8), swap },

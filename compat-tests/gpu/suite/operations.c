@@ -176,6 +176,19 @@ CASE(atomics)
                 CHECK_EQ(atomic(&duo, remote, &words, width, UCP_ATOMIC_OP_XOR, 3, 0), 9);
                 CHECK_EQ(atomic(&duo, remote, &words, width, UCP_ATOMIC_OP_SWAP, 0, 0), 10);
             }
+            /* The hint is about the operand. The target's word is 0, so nothing is swapped. */
+            uint64_t operand = 1;
+            block_fill(&words, 0, 0xff, 8);
+            ucp_request_param_t hinted = {
+                .op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REPLY_BUFFER |
+                                UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+                .datatype = ucp_dt_make_contig(8),
+                .reply_buffer = words.bytes,
+                .memory_type = UCS_MEMORY_TYPE_HOST,
+            };
+            CHECK_OK(WAIT(ucp_atomic_op_nbx(duo.ep, UCP_ATOMIC_OP_CSWAP, &operand, 1, remote.base + 8,
+                                            remote.rkey, &hinted)));
+            block_check(&words, 0, (char[8]){0}, 8);
             block_free(&words);
         }
         ucp_rkey_destroy(remote.rkey);
