@@ -159,7 +159,7 @@ def from_clone(source):
     run(["git", "clone", "--quiet", REPO.as_uri(), source])
 
 
-@pytest.mark.parametrize("obtain", [from_tarball, from_clone])
+@pytest.mark.parametrize("obtain", [from_tarball, pytest.param(from_clone, marks=pytest.mark.soak)])
 def test_the_committed_source_installs_and_runs_an_mpi_job(
     obtain, target, tmp_path, compile_c, net, loader_log
 ):

@@ -49,9 +49,14 @@ class Jobs:
 
     @cached_property
     def _rust_tests(self) -> Path:
-        build = [os.environ.get("CARGO", "cargo"), "test", "--locked", "-p", "rucx-uct", "--lib"]
+        """Built with the whole workspace's features, as `make test` has built it already."""
+        build = [os.environ.get("CARGO", "cargo"), "test", "--locked", "--workspace", "--lib"]
         lines = run([*build, "--no-run", "--message-format=json"], cwd=REPO, timeout=1200).stdout
-        (path,) = filter(None, (json.loads(line).get("executable") for line in lines.splitlines()))
+        built = [message for message in map(json.loads, lines.splitlines()) if "target" in message]
+        tests = (
+            message.get("executable") for message in built if message["target"]["name"] == "uct"
+        )
+        (path,) = filter(None, tests)
         return Path(path)
 
     def rust(self, link: Link, *arguments: str) -> Job:

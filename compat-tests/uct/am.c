@@ -242,6 +242,8 @@ CASE(cancelling_returns_the_buffers, posix, tcp, rucx_only)
     CHECK_EQ(completion.base.count, 1);
     CHECK_STATUS(completion.base.status, UCS_ERR_CANCELED);
     CHECK_STATUS(uct_ep_am_short(origin->ep, AM_ID, 0, NULL, 0), UCS_ERR_CANCELED);
+    /* Closing would wait for the target to read what has left. */
+    progress_for(0.3);
     rig_close();
 }
 

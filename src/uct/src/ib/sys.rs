@@ -311,7 +311,7 @@ pub struct Ah([u8; 0]);
 macro_rules! constants {
     ($($name:ident = $value:expr),* $(,)?) => {
         $(pub const $name: u32 = $value;)*
-        #[cfg(test)]
+        #[cfg(all(test, not(loom)))]
         pub(super) const CONSTANTS: &[(&str, u32)] = &[$((stringify!($name), $name)),*];
     };
 }
