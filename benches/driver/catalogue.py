@@ -25,7 +25,6 @@ _THROUGH_UCX = _mca(pml="ucx", opal_common_ucx_tls="any", opal_common_ucx_device
 MPI = Setup("mpi_bench", options=("-n", "2", *_THROUGH_UCX))
 MPI_OWN_SHM = Setup("mpi_bench", "ucx", ("-n", "2", *_mca(pml="ob1", btl="self,sm")))
 MPI_CROWDED = Setup("mpi_bench", options=("-n", "8", *_THROUGH_UCX, *_mca(mpi_yield_when_idle=1)))
-MPI_SPINNING = Setup("mpi_bench", options=("-n", "8", *_THROUGH_UCX, *_mca(mpi_yield_when_idle=0)))
 
 
 def _versus(name: str, probe: Probe, target: float | None) -> Row:
@@ -127,8 +126,6 @@ def _open_mpi() -> Iterator[Row]:
         yield replace(row, baselines=row.baselines | {OWN_SHM: own})
     yield from _sized("mpi 8 ranks allreduce", MPI_CROWDED, "allreduce", _par(8))
     yield from _sized("mpi 8 ranks alltoall", MPI_CROWDED, "alltoall", _par(KIB, 256 * KIB))
-    spinning = Probe(MPI_SPINNING, "allreduce", 8)
-    yield replace(_versus("mpi 8 spinning ranks allreduce 8 B", spinning, 1), rounds=5)
 
 
 def _matching() -> Iterator[Row]:

@@ -252,7 +252,6 @@ pub fn contiguous_length(
 
 /// # Safety
 /// `count` elements of `datatype` at `address` stay valid until the operation completes.
-#[inline(always)]
 pub unsafe fn buffer(
     address: *const c_void,
     count: usize,
@@ -265,6 +264,7 @@ pub unsafe fn buffer(
 
 /// # Safety
 /// As for [`buffer`], and unless the result is located, the elements are host memory.
+#[inline(always)]
 pub unsafe fn host_buffer(
     address: *const c_void,
     count: usize,

@@ -80,9 +80,10 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
             if endpoint.tag_send_short(tag, bytes) {
                 return ptr::null_mut();
             }
-            if endpoint.has_adapter() {
-                return tag_send_by_adapter(ep, buffer, count, tag, param, bytes.len());
-            }
+            return match endpoint.has_adapter() {
+                true => tag_send_plain::<true>(ep, buffer, count, tag, param, bytes.len()),
+                false => tag_send_plain::<false>(ep, buffer, count, tag, param, bytes.len()),
+            };
         }
         tag_send_in_full(ep, buffer, count, tag, param)
     }
@@ -90,7 +91,7 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
 
 /// The parameters have been found to name `length` plain bytes.
 #[inline(never)]
-unsafe extern "C" fn tag_send_by_adapter(
+unsafe extern "C" fn tag_send_plain<const BY_ADAPTER: bool>(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -100,9 +101,13 @@ unsafe extern "C" fn tag_send_by_adapter(
 ) -> ucs_status_ptr_t {
     // SAFETY: as in `tag_send_in_full`; a plain buffer is not null.
     unsafe {
-        if (*ep.cast::<Endpoint>())
-            .tag_send_inline(tag, std::slice::from_raw_parts(buffer.cast(), length))
-        {
+        let (endpoint, bytes) =
+            (&*ep.cast::<Endpoint>(), std::slice::from_raw_parts(buffer.cast(), length));
+        let sent = match BY_ADAPTER {
+            true => endpoint.tag_send_inline(tag, bytes),
+            false => endpoint.tag_send_cells(tag, bytes),
+        };
+        if sent {
             return ptr::null_mut();
         }
         tag_send_in_full(ep, buffer, count, tag, param)

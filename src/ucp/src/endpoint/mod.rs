@@ -209,7 +209,14 @@ impl Endpoint {
         self.lockless && self.send_by_shortcut_locked(message, prefix, payload)
     }
 
-    /// The same for a caller that holds the worker's lock.
+    /// For a caller that holds the worker's lock or needs none, and only sends.
+    #[inline(always)]
+    pub(crate) fn shortcut(&self) -> Option<&Shortcut> {
+        // SAFETY: the cell is used under the worker's lock, and sending does not replace it.
+        unsafe { &*self.shortcut.as_ptr() }.as_ref()
+    }
+
+    /// As [`Self::send_by_shortcut`], for a caller that holds the worker's lock.
     #[inline(always)]
     pub(crate) fn send_by_shortcut_locked(
         &self,
@@ -218,9 +225,7 @@ impl Endpoint {
         payload: &[u8],
     ) -> bool {
         let header = message.encode();
-        // SAFETY: the cell is used under the worker's lock, and sending does not replace it.
-        let shortcut = unsafe { &*self.shortcut.as_ptr() };
-        let (Some(shortcut), Ok(word)) = (shortcut, header.bytes().try_into()) else {
+        let (Some(shortcut), Ok(word)) = (self.shortcut(), header.bytes().try_into()) else {
             return false;
         };
         shortcut.send(header.id, word, prefix, payload)

@@ -97,12 +97,14 @@ impl Tags {
     }
 
     /// Removes the oldest receive that `tag` matches. Fresh ones stay fresh if they can.
+    #[inline(always)]
     fn take_posted(&mut self, tag: u64) -> Option<Receive> {
         let first_fresh = |tags: &mut Self| tags.fresh.pop_if(|first| first.matches(tag));
         (self.older.take(tag).or_else(|| first_fresh(self).map(Receive::from)))
             .or_else(|| (!self.fresh.is_empty()).then(|| self.posted().take(tag))?)
     }
 
+    #[inline(always)]
     fn post_older(&mut self, tag: u64, mask: u64, receive: Receive) {
         let handle = receive.request.handle();
         handle.set_whereabouts(Whereabouts::Posted, self.older.push(tag, mask, receive).into());
@@ -145,6 +147,17 @@ impl Worker {
     #[inline(never)]
     fn match_or_post(&self, tag: u64, mask: u64, buffer: Buffer, call: &Call) -> Outcome {
         let at_once = call.immediate == Immediate::Required;
+        let mut state = self.state();
+        if !at_once
+            && state.core.tags.unexpected.is_empty()
+            && let Some(request) = state.core.completions.open_posted(|| *call, self)
+        {
+            let (handle, tags) = (request.handle(), &mut state.core.tags);
+            tags.posted();
+            tags.post_older(tag, mask, Receive { buffer, request });
+            return Outcome::Pending(handle);
+        }
+        drop(state);
         self.operate(call, |state, request| {
             state.core.tag_recv(tag, mask, Receive { buffer, request }, at_once)
         })

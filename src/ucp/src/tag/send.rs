@@ -1,7 +1,7 @@
 //! Sending a tagged message, and cancelling a tagged request.
 
 use ucs::Status;
-use uct::Lane;
+use uct::{Lane, sm::Shortcut};
 
 use super::UNCOUNTED;
 use crate::{
@@ -57,6 +57,14 @@ impl Endpoint {
     #[inline(always)]
     pub fn tag_send_short(&self, tag: u64, bytes: &[u8]) -> bool {
         self.send_by_shortcut(Message::Tag { tag }, &[], bytes)
+    }
+
+    /// The same for a few cells' worth.
+    #[inline(always)]
+    pub fn tag_send_cells(&self, tag: u64, bytes: &[u8]) -> bool {
+        const { assert!(Shortcut::MAX_CELLS_PAYLOAD <= UNCOUNTED) };
+        self.lockless
+            && self.shortcut().is_some_and(|ring| ring.send_cells(TAG, tag.to_le_bytes(), bytes))
     }
 
     /// The same for a peer behind an RDMA adapter, if [`Self::has_adapter`].

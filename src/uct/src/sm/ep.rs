@@ -12,7 +12,7 @@ use ucs::Result;
 use super::{
     Claim, Offer, Shortcut,
     channel::{Channel, FIRST, LATER, WHOLE},
-    ring::{self, CELL, INLINE, Label},
+    ring::{self, INLINE, Label},
 };
 use crate::{
     Ep, Gather, Sent,
@@ -181,9 +181,6 @@ impl SmEp {
         let length = header.len() + prefix.len() + payload.len();
         if length > self.record_limit(length) {
             return false;
-        }
-        if length <= INLINE + CELL {
-            self.channel.producer.fetch_two_cells();
         }
         if prefix.is_empty() && header.len() <= INLINE {
             // SAFETY: `push` has made room for both, which are longer than the first line.

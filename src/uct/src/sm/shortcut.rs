@@ -4,10 +4,10 @@ use std::rc::Rc;
 
 use super::{
     channel::{Channel, WHOLE},
-    ring::{INLINE, Label},
+    ring::{self, INLINE, Label},
 };
 
-/// Sends messages of one cell without going through their [`SmEp`](super::SmEp), whose owner says
+/// Sends short messages without going through their [`SmEp`](super::SmEp), whose owner says
 /// when that keeps them in order.
 #[derive(Clone)]
 pub struct Shortcut(pub(super) Rc<Channel>);
@@ -15,6 +15,7 @@ pub struct Shortcut(pub(super) Rc<Channel>);
 impl Shortcut {
     /// The longest payload behind a header of one word.
     pub const MAX_PAYLOAD: usize = INLINE - 8;
+    pub const MAX_CELLS_PAYLOAD: usize = 256;
 
     /// False if the shortcut is shut, the payload too long, or room would have to be looked for.
     #[inline(always)]
@@ -39,6 +40,17 @@ impl Shortcut {
         }
         channel.notify();
         true
+    }
+
+    /// The same for a payload of a few cells, which [`Self::send`] turns down.
+    #[inline(always)]
+    pub fn send_cells(&self, id: u8, header: [u8; 8], payload: &[u8]) -> bool {
+        let (channel, length) = (&*self.0, payload.len());
+        // SAFETY: `push` has made room for both, which are longer than the first line.
+        let fill = |body| unsafe { ring::fill_from_two(body, &header, payload) };
+        (Self::MAX_PAYLOAD + 1..=Self::MAX_CELLS_PAYLOAD).contains(&length)
+            && length < channel.shortcut_below.get()
+            && channel.push(Label { length: 8 + length as u16, id, kind: WHOLE }, fill)
     }
 }
 
