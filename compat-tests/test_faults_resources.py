@@ -58,7 +58,7 @@ def test_2000_connections_leave_both_sides_flat(scenarios, lane, options):
 
 
 def test_a_worker_alone_has_under_256_kib_of_data(scenarios):
-    """The rest of its 1 MiB is code, which `make bench` counts too."""
+    """Its code is shared, and `make bench` counts that too."""
     assert 0 < scenarios.run("lone_worker", valgrind=False)["worker_bytes"] < 256 * KIB
 
 
