@@ -147,7 +147,9 @@ test: clients cbindgen lint all ## Fetch the clients and run all but the long te
 
 soak: clients all ## Run the long tests
 	$(PYTEST) -m soak $(PYTEST_ARGS)
-	$(TOOLS)/pytest compat-tests/test_ucp.py --library rucx --valgrind $(PYTEST_ARGS)
+	$(TOOLS)/pytest compat-tests/test_ucp.py compat-tests/test_faults_bytes.py \
+	    compat-tests/test_faults_death.py compat-tests/test_faults_host.py \
+	    -m "not soak" --library rucx --valgrind $(PYTEST_ARGS)
 
 test-mpi4py: clients all ## Run mpi4py's own suite
 	$(PYTEST) -m mpi4py $(PYTEST_ARGS)

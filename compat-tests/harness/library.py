@@ -6,7 +6,8 @@ from pathlib import Path
 from harness.paths import RUCX_PREFIX, STOCK_PREFIX, require
 from harness.process import Command
 
-_VALGRIND = ["valgrind", "--quiet", "--error-exitcode=99", "--fair-sched=yes"]
+#: Its notices of unknown system calls must not mix with the log that tests read.
+_VALGRIND = ["valgrind", "-q", "--error-exitcode=99", "--fair-sched=yes", "--log-file=valgrind.%p"]
 
 
 @dataclass(frozen=True)
