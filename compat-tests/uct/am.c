@@ -243,7 +243,7 @@ CASE(cancelling_returns_the_buffers, posix, tcp, rucx_only)
     CHECK_STATUS(completion.base.status, UCS_ERR_CANCELED);
     CHECK_STATUS(uct_ep_am_short(origin->ep, AM_ID, 0, NULL, 0), UCS_ERR_CANCELED);
     /* Closing would wait for the target to read what has left. */
-    progress_for(0.3);
+    drive();
     rig_close();
 }
 
