@@ -19,8 +19,13 @@ pub struct Tl {
     pub name: &'static str,
     /// Its number in addresses.
     pub id: u8,
-    /// Other names by which `UCX_TLS` selects it.
+    /// False for one that has run only on a test double. `UCX_TLS` must then give its name or an alias.
+    by_default: bool,
     aliases: &'static [&'static str],
+    /// Names of groups of transports.
+    families: &'static [&'static str],
+    /// Names of other transports, which select this one too but do not exclude it.
+    stands_in_for: &'static [&'static str],
     /// The setting that selects its devices.
     devices: (&'static str, fn(&Settings) -> &AllowList),
     pub query_devices: fn() -> Result<Vec<Device>>,
@@ -53,68 +58,66 @@ fn memory() -> Result<Vec<Device>> {
     Ok(vec![Device::Memory])
 }
 
+impl Tl {
+    /// A transport that is chosen by default, and by no name but its own.
+    const fn new(
+        name: &'static str,
+        id: u8,
+        query_devices: fn() -> Result<Vec<Device>>,
+        open: fn(&mut Ifaces, &[Device]) -> Result<()>,
+    ) -> Self {
+        Self {
+            name,
+            id,
+            by_default: true,
+            aliases: &[],
+            families: &[],
+            stands_in_for: &[],
+            devices: ("UCX_NET_DEVICES", |settings| &settings.net_devices),
+            query_devices,
+            open,
+        }
+    }
+}
+
 pub static SELF: Tl = Tl {
-    name: "self",
-    id: 0,
-    aliases: &[],
     devices: ("UCX_SELF_DEVICES", |settings| &settings.self_devices),
-    query_devices: memory,
-    open: sm::loopback::open,
+    ..Tl::new("self", 0, memory, sm::loopback::open)
 };
 
 pub static POSIX: Tl = Tl {
-    name: "posix",
-    id: 1,
-    aliases: &["sm", "shm", "mm"],
+    families: &["sm", "shm", "mm"],
     devices: ("UCX_SHM_DEVICES", |settings| &settings.shm_devices),
-    query_devices: memory,
-    open: sm::posix::open,
+    ..Tl::new("posix", 1, memory, sm::posix::open)
 };
 
 pub static SYSV: Tl = Tl {
-    name: "sysv",
-    id: 5,
-    aliases: POSIX.aliases,
+    families: POSIX.families,
     devices: POSIX.devices,
-    query_devices: memory,
-    open: sm::sysv::open,
+    ..Tl::new("sysv", 5, memory, sm::sysv::open)
 };
 
 pub static CMA: Tl = Tl {
-    name: "cma",
-    id: 2,
-    aliases: &["sm", "shm"],
+    families: &["sm", "shm"],
     devices: POSIX.devices,
-    query_devices: memory,
-    open: sm::cma::open,
+    ..Tl::new("cma", 2, memory, sm::cma::open)
 };
 
-/// The accelerated names select it too, and so do those of DC, which it stands in for.
 pub static RC_VERBS: Tl = Tl {
-    name: "rc_verbs",
-    id: 4,
-    aliases: &["ib", "rc", "rc_v", "rc_x", "rc_mlx5", "dc", "dc_x", "dc_mlx5"],
-    devices: TCP.devices,
-    query_devices: ib::query_devices,
-    open: ib::rc::open,
+    aliases: &["rc", "rc_v"],
+    families: &["ib"],
+    stands_in_for: &["rc_x", "rc_mlx5", "dc", "dc_x", "dc_mlx5"],
+    ..Tl::new("rc_verbs", 4, ib::query_devices, ib::rc::open)
 };
 
-pub static TCP: Tl = Tl {
-    name: "tcp",
-    id: 3,
-    aliases: &[],
-    devices: ("UCX_NET_DEVICES", |settings| &settings.net_devices),
-    query_devices: || Ok(netif::list()?.into_iter().map(Device::Net).collect()),
-    open: tcp::open,
-};
+pub static TCP: Tl =
+    Tl::new("tcp", 3, || Ok(netif::list()?.into_iter().map(Device::Net).collect()), tcp::open);
 
 pub static UD_VERBS: Tl = Tl {
-    name: "ud_verbs",
-    id: 6,
-    aliases: &["ib", "ud", "ud_v", "ud_x", "ud_mlx5"],
-    devices: TCP.devices,
-    query_devices: ib::query_devices,
-    open: ib::ud::open,
+    aliases: &["ud", "ud_v"],
+    families: &["ib"],
+    stands_in_for: &["ud_x", "ud_mlx5"],
+    ..Tl::new("ud_verbs", 6, ib::query_devices, ib::ud::open)
 };
 
 /// Fastest first, which is the order in which a peer is tried.
@@ -123,16 +126,13 @@ pub static TRANSPORTS: [&Tl; 7] = [&SELF, &POSIX, &SYSV, &CMA, &RC_VERBS, &UD_VE
 const fn gpu_tl(
     name: &'static str,
     id: u8,
-    aliases: &'static [&'static str],
+    families: &'static [&'static str],
     query_devices: fn() -> Result<Vec<Device>>,
 ) -> Tl {
     Tl {
-        name,
-        id,
-        aliases,
+        families,
         devices: ("UCX_ACC_DEVICES", |_| &AllowList::All),
-        query_devices,
-        open: |_, _| Ok(()),
+        ..Tl::new(name, id, query_devices, |_, _| Ok(()))
     }
 }
 
@@ -159,28 +159,32 @@ pub fn find_tl(name: &str) -> Option<&'static Tl> {
 impl Tl {
     /// Whether it runs on RDMA devices.
     pub fn is_verbs(&self) -> bool {
-        self.aliases.contains(&"ib")
+        self.families.contains(&"ib")
     }
 
     /// Whether it carries messages to other processes through shared memory.
     pub fn shares_memory(&self) -> bool {
-        self.aliases.contains(&"mm")
+        self.families.contains(&"mm")
     }
 
     pub fn is_gpu(&self) -> bool {
         GPU_TRANSPORTS.iter().any(|tl| tl.id == self.id)
     }
 
+    /// A leading `\` rules all other names out. A suffix such as `:aux` restricts a transport to
+    /// uses that no transport here has.
     pub(crate) fn is_allowed(&self, settings: &Settings) -> bool {
-        allows(&settings.tls, |word| self.answers_to(word))
-    }
-
-    /// A leading `\` rules aliases out. A suffix such as `:aux` restricts a transport to uses
-    /// that no transport here has.
-    fn answers_to(&self, word: &str) -> bool {
-        match word.strip_prefix('\\') {
+        let is_named = |word: &str| match word.strip_prefix('\\') {
             Some(exact) => exact == self.name,
             None => word == self.name || self.aliases.contains(&word),
+        };
+        let is_meant = |word: &str| is_named(word) || self.families.contains(&word);
+        match &settings.tls {
+            list @ AllowList::Only(_) if self.by_default => {
+                allows(list, |word| is_meant(word) || self.stands_in_for.contains(&word))
+            }
+            list @ AllowList::Only(_) => allows(list, is_named),
+            list => self.by_default && allows(list, is_meant),
         }
     }
 }
@@ -255,10 +259,10 @@ pub fn select(settings: &Settings) -> Result<Vec<Resource>> {
             if !devices.is_empty() {
                 resources.push(Resource { tl: tl.name, devices });
             }
-        } else if tl.is_gpu() || tl.is_verbs() && !ib::is_present() {
+        } else if !tl.by_default || tl.is_gpu() || tl.is_verbs() && !ib::is_present() {
             continue;
         }
-        names.extend(tl.aliases.iter().chain([&tl.name]));
+        names.extend([&[tl.name], tl.aliases, tl.families, tl.stands_in_for].concat());
     }
     warn_of_absent("transport", "UCX_TLS", &settings.tls, &names);
     for (setting, (list, present)) in lists {
@@ -292,6 +296,25 @@ mod tests {
             .filter(|tl| *tl != "tcp" && !tl.contains('_'))
             .collect::<Vec<_>>()
             .join(","))
+    }
+
+    #[test]
+    fn what_names_select_and_exclude() {
+        let untried = Tl { by_default: false, families: &["ib"], aliases: &["dc"], ..TCP };
+        for (tls, allowed) in [
+            ("all", [true, false]),
+            ("ib", [true, false]),
+            ("dc", [true, true]),
+            ("rc_x", [true, false]),
+            ("^dc,rc_mlx5", [true, false]),
+            ("^rc", [false, false]),
+            ("^ib", [false, false]),
+        ] {
+            let mut config = ucs::config::Config::default();
+            config.modify("TLS", tls).unwrap();
+            let found = [&RC_VERBS, &untried].map(|tl| tl.is_allowed(config.settings()));
+            assert_eq!(found, allowed, "UCX_TLS={tls}");
+        }
     }
 
     #[test]
