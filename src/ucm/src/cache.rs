@@ -8,17 +8,17 @@ use std::{
     collections::BTreeMap,
     mem::{self, ManuallyDrop},
     ops::{Deref, Range},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, Weak},
 };
 
 use ucs::{
     Result, Status,
     config::Settings,
-    os::{fork::Generation, page_size},
+    os::{fork::Generation, page_size, service::lock},
 };
 
 use crate::{
-    Kinds, Subscription,
+    Kinds, Subscription, fork,
     inbox::{Inbox, span},
     sources,
 };
@@ -78,7 +78,7 @@ pub struct Cache<R> {
     max_size: usize,
     owner: Generation,
     unmapped: Arc<Inbox>,
-    state: Mutex<State<R>>,
+    state: Arc<Mutex<State<R>>>,
 }
 
 /// The access rights and the first address.
@@ -102,7 +102,7 @@ struct State<R> {
     blind: bool,
 }
 
-impl<R> Cache<R> {
+impl<R: Send + Sync + 'static> Cache<R> {
     /// Patches nothing: the first [`get`](Self::get) does.
     pub fn new(settings: &Settings) -> Self {
         Self {
@@ -110,14 +110,14 @@ impl<R> Cache<R> {
             max_size: settings.rcache_max_size,
             owner: Generation::current(),
             unmapped: Arc::new(Inbox::new()),
-            state: Mutex::new(State {
+            state: Arc::new(Mutex::new(State {
                 entries: BTreeMap::new(),
                 size: 0,
                 hand: (0, 0),
                 epoch: 0,
                 subscription: None,
                 blind: false,
-            }),
+            })),
         }
     }
 
@@ -188,7 +188,7 @@ impl<R> Cache<R> {
         if self.max_regions == 0 || self.max_size == 0 || self.owner.is_inherited() {
             return None;
         }
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = lock(&self.state);
         if !state.blind
             && let Err(error) = self.listen(&mut state)
         {
@@ -217,6 +217,7 @@ impl<R> Cache<R> {
                 let [address, length, ..] = event.arguments;
                 inbox.add(address..address.saturating_add(length.max(1)));
             })?);
+            enlist(Arc::downgrade(&self.state) as _);
         }
         Ok(())
     }
@@ -226,8 +227,7 @@ impl<R> Drop for Cache<R> {
     fn drop(&mut self) {
         if self.owner.is_inherited() {
             // Another thread of the parent may have been changing it.
-            let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
-            mem::forget(mem::take(&mut state.entries));
+            mem::forget(self.state.clone());
         }
     }
 }
@@ -283,6 +283,47 @@ impl<R> State<R> {
         self.entries.clear();
         self.size = 0;
     }
+}
+
+/// A cache, whatever it holds.
+trait Hoard: Send + Sync {
+    /// False if it held nothing, or is in use.
+    fn let_go(&self) -> bool;
+}
+
+impl<R: Send + Sync> Hoard for Mutex<State<R>> {
+    fn let_go(&self) -> bool {
+        let state = self.try_lock().ok().filter(|state| !state.entries.is_empty());
+        state.map(|mut state| state.clear()).is_some()
+    }
+}
+
+/// Locked only while `fork` is held back, so that no child inherits the lock.
+static CACHES: Mutex<Vec<Weak<dyn Hoard>>> = Mutex::new(Vec::new());
+
+fn enlist(cache: Weak<dyn Hoard>) {
+    let _no_fork = fork::postpone();
+    let mut caches = lock(&CACHES);
+    caches.retain(|cache| cache.strong_count() > 0);
+    caches.push(cache);
+}
+
+/// Makes something that counts against `RLIMIT_MEMLOCK`. All caches share that limit and may have
+/// filled it, so if `make` fails for want of memory they let go, and it is tried once more.
+///
+/// A cache's `register` may call this. That cache is passed over, and makes room by itself.
+pub fn with_lockable_memory<T>(mut make: impl FnMut() -> Result<T>) -> Result<T> {
+    make().or_else(|error| {
+        if error.status() == Status::NO_MEMORY && empty_caches() { make() } else { Err(error) }
+    })
+}
+
+#[cold]
+fn empty_caches() -> bool {
+    let no_fork = fork::postpone();
+    let caches = Vec::from_iter(lock(&CACHES).iter().filter_map(Weak::upgrade));
+    drop(no_fork);
+    caches.iter().filter(|cache| cache.let_go()).count() > 0
 }
 
 /// The pages that a buffer touches. An empty one touches the page that it points to.

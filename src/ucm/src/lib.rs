@@ -27,6 +27,6 @@ mod hooks;
 mod inbox;
 mod sources;
 
-pub use cache::{Cache, Region};
+pub use cache::{Cache, Region, with_lockable_memory};
 pub use events::{Event, Kinds, Subscription, publish, subscribe};
 pub use sources::{missed, require, set_external};

@@ -59,14 +59,19 @@ impl Device {
     }
 
     fn try_get(&self, address: usize, length: usize, access: u32) -> Result<Region<Pinned>> {
-        self.cache.get(address, length, access, |range: Range<usize>| {
+        self.cache.get(address, length, access, |range| self.register(range))
+    }
+
+    fn register(&self, range: Range<usize>) -> Result<Pinned> {
+        ucm::with_lockable_memory(|| {
             if self.usage.bytes.load(SeqCst) + range.len() > self.lockable {
                 return Err(Status::NO_MEMORY.because("ulimit -l"));
             }
             self.usage.made.fetch_add(1, SeqCst);
             self.usage.regions.fetch_add(1, SeqCst);
             self.usage.bytes.fetch_add(range.len(), SeqCst);
-            Ok(Pinned { words: range.step_by(PAGE).map(word).collect(), usage: self.usage.clone() })
+            let words = range.clone().step_by(PAGE).map(word).collect();
+            Ok(Pinned { words, usage: self.usage.clone() })
         })
     }
 
@@ -271,6 +276,20 @@ fn cached_regions_make_way_when_the_device_refuses() {
     drop(held);
     device.get(buffer, 4);
     assert_eq!(device.try_get(!0, 2, 0).err().unwrap().status(), Status::INVALID_PARAM);
+}
+
+#[test]
+fn cached_regions_make_way_for_another_cache_and_for_what_is_not_cached() {
+    let _turn = TURN.lock();
+    let (first, buffer) = (Device { lockable: 4 * PAGE, ..Device::roomy() }, map(0, 4));
+    let second = Device { usage: first.usage.clone(), lockable: 4 * PAGE, ..Device::roomy() };
+    let whole = buffer..buffer + 4 * PAGE;
+    first.get(buffer, 3);
+    let held = second.get(buffer, 3);
+    assert_eq!(first.register(whole.clone()).err().unwrap().status(), Status::NO_MEMORY);
+    drop(held);
+    second.get(buffer, 3);
+    assert!(first.register(whole).is_ok());
 }
 
 #[test]

@@ -43,7 +43,7 @@ impl Cq {
             cq.event_fd().map(|fd| rustix::io::ioctl_fionbio(fd, true)).transpose()?;
             Ok(Arc::new(cq))
         };
-        create().map_err(|error| context.failure("creating a completion queue", error))
+        context.pinning("creating a completion queue", create)
     }
 
     /// Fills the start of `completions`, and tells how many there were.
@@ -100,13 +100,13 @@ impl Srq {
         let mut attributes = sys::SrqInitAttr { max_wr: length, max_sge: 1, ..Default::default() };
         let library = context.library;
         // SAFETY: the domain outlives the queue.
-        let handle = unsafe {
+        let create = || unsafe {
             Owned::new(
                 (library.create_srq)(context.pd.raw(), &raw mut attributes),
                 library.destroy_srq,
             )
         };
-        let handle = handle.map_err(|error| context.failure("creating a receive queue", error))?;
+        let handle = context.pinning("creating a receive queue", create)?;
         Ok(Arc::new(Self { handle, post, _context: context.clone() }))
     }
 
@@ -136,10 +136,10 @@ impl Qp {
         cq: &Arc<Cq>,
         srq: Option<&Arc<Srq>>,
         kind: u32,
-        mut wanted: sys::QpCap,
+        wanted: sys::QpCap,
     ) -> Result<Self> {
         let (context, library) = (&cq.context, cq.context.library);
-        loop {
+        let create = |mut wanted: sys::QpCap| loop {
             let mut attributes = sys::QpInitAttr {
                 send_cq: cq.handle.raw(),
                 recv_cq: cq.handle.raw(),
@@ -167,9 +167,10 @@ impl Qp {
                     });
                 }
                 Err(_) if wanted.max_inline_data > 0 => wanted.max_inline_data /= 2,
-                Err(error) => return Err(context.failure("creating a queue pair", error)),
+                Err(error) => return Err(error),
             }
-        }
+        };
+        context.pinning("creating a queue pair", || create(wanted))
     }
 
     /// Moves to `state`, and sets the `attributes` that `mask` names.

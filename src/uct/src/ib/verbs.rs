@@ -175,6 +175,15 @@ impl Context {
         }
     }
 
+    /// Makes a queue or a registration, for which cached registrations give way.
+    pub(super) fn pinning<T>(
+        &self,
+        action: impl fmt::Display,
+        mut make: impl FnMut() -> io::Result<T>,
+    ) -> Result<T> {
+        ucm::with_lockable_memory(|| make().map_err(|error| self.failure(&action, error)))
+    }
+
     pub fn port(&self, number: u8) -> Result<sys::PortAttr> {
         // Room for the fields that later versions have added.
         let mut attributes = [sys::PortAttr::default(); 2];
@@ -254,8 +263,9 @@ impl Mr {
         let (library, start) = (context.library, ptr::with_exposed_provenance_mut(range.start));
         // SAFETY: the kernel checks the range.
         unsafe {
-            let raw = (library.reg_mr)(context.pd.raw(), start, range.len(), access as c_int);
-            Self::made(context, raw, range)
+            let register =
+                || (library.reg_mr)(context.pd.raw(), start, range.len(), access as c_int);
+            Self::made_by(context, register, range.len())
         }
     }
 
@@ -276,20 +286,24 @@ impl Mr {
         let (pd, file) = (context.pd.raw(), std::os::fd::AsRawFd::as_raw_fd(&file));
         // SAFETY: the kernel checks the descriptor and the range.
         unsafe {
-            let raw =
-                register(pd, offset as u64, range.len(), range.start as u64, file, access as c_int);
-            Self::made(context, raw, range)
+            let (length, address) = (range.len(), range.start as u64);
+            let register = || register(pd, offset as u64, length, address, file, access as c_int);
+            Self::made_by(context, register, length)
         }
     }
 
     /// # Safety
-    /// `raw` is what a registration has just returned.
-    unsafe fn made(context: &Arc<Context>, raw: *mut sys::Mr, range: Range<usize>) -> Result<Self> {
+    /// `register` returns a new registration, or null.
+    unsafe fn made_by(
+        context: &Arc<Context>,
+        register: impl Fn() -> *mut sys::Mr,
+        length: usize,
+    ) -> Result<Self> {
         // SAFETY: as the caller vouches.
         unsafe {
-            let handle = Owned::new(raw, context.library.dereg_mr).map_err(|error| {
-                context.failure(format_args!("registering {} bytes", range.len()), error)
-            })?;
+            let make = || Owned::new(register(), context.library.dereg_mr);
+            let handle = context.pinning(format_args!("registering {length} bytes"), make)?;
+            let raw = handle.raw();
             Ok(Self {
                 lkey: (*raw).lkey,
                 rkey: (*raw).rkey,
