@@ -3,7 +3,7 @@
 use std::{
     ffi::{c_int, c_void},
     panic::catch_unwind,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Mutex, MutexGuard},
 };
 
 use ucm::{Event, Kinds, Subscription};
@@ -18,7 +18,7 @@ struct Handler {
 
 fn handlers() -> MutexGuard<'static, Vec<Handler>> {
     static HANDLERS: Mutex<Vec<Handler>> = Mutex::new(Vec::new());
-    HANDLERS.lock().unwrap_or_else(PoisonError::into_inner)
+    ucs::os::service::lock(&HANDLERS)
 }
 
 const _: () = assert!(Kinds::MAPPED.bits() == UCM_EVENT_VM_MAPPED);

@@ -64,7 +64,7 @@ CASE(client_of_worker)
     struct node node = node_open(FEATURES);
     ucp_ep_h ep = NULL;
     if (peer.is_parent) {
-        set_am_handler(node.worker, GREETING, keep_reply_ep, &ep);
+        set_am_handler(node.worker, GREETING, keep_reply_ep, &ep, 0);
         send_address(node.worker, &peer);
         WAIT_UNTIL(ep);
     } else {

@@ -367,7 +367,7 @@ static void be_member(struct peer *launcher, void *id)
     struct region regions[REGIONS] = {region_map(me.node.context, registered, sizeof(registered)),
                                       region_map(me.node.context, NULL, sizeof(registered))};
     publish_card(regions);
-    set_am_handler(me.node.worker, 0, on_active, NULL);
+    set_am_handler(me.node.worker, 0, on_active, NULL, 0);
     for (unsigned i = 0; i < RECEIVES; i++) {
         post_receive(i);
     }

@@ -336,7 +336,7 @@ CASE(wrong_secret)
     struct socket_name names[MAX_SOCKETS];
     struct recording honest = {0};
     free(worker_address(node.worker, NULL));
-    set_am_handler(node.worker, 0, count_delivery, NULL);
+    set_am_handler(node.worker, 0, count_delivery, NULL, 0);
     CHECK(own_listening_sockets(names) > 0 && names[0].address.ss_family != AF_UNIX);
     struct target target = {node.worker, names[0]};
 

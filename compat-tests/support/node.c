@@ -52,6 +52,20 @@ void *worker_address(ucp_worker_h worker, size_t *length)
     return copy;
 }
 
+void set_am_handler(ucp_worker_h worker, unsigned id, ucp_am_recv_callback_t handler, void *arg,
+                    uint32_t flags)
+{
+    ucp_am_handler_param_t param = {
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
+                      UCP_AM_HANDLER_PARAM_FIELD_ARG | UCP_AM_HANDLER_PARAM_FIELD_FLAGS,
+        .id = id,
+        .cb = handler,
+        .arg = arg,
+        .flags = flags,
+    };
+    CHECK_OK(ucp_worker_set_am_recv_handler(worker, &param));
+}
+
 static void record_failure(void *arg, ucp_ep_h ep, ucs_status_t status)
 {
     struct ep_failure *failure = arg;

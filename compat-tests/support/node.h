@@ -24,6 +24,8 @@ ucp_worker_h worker_open(ucp_context_h context, const ucp_worker_params_t *param
 void worker_close(ucp_worker_h worker);
 /* A copy of the worker's address, released with free(). `length` may be NULL. */
 void *worker_address(ucp_worker_h worker, size_t *length);
+void set_am_handler(ucp_worker_h worker, unsigned id, ucp_am_recv_callback_t handler, void *arg,
+                    uint32_t flags);
 
 /* What an endpoint's error handler was told. */
 struct ep_failure {

@@ -199,12 +199,8 @@ static ucs_status_t wait_in_handler(void *unused, const void *header, size_t hea
 CASE(handler_calls_progress, shm, tcp, self, rucx_only)
 {
     pair_open(UCP_FEATURE_AM);
-    ucp_am_handler_param_t handler = {.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID |
-                                                    UCP_AM_HANDLER_PARAM_FIELD_CB,
-                                      .id = NESTED_ID,
-                                      .cb = wait_in_handler};
     if (target) {
-        CHECK_OK(ucp_worker_set_am_recv_handler(target->worker, &handler));
+        set_am_handler(target->worker, NESTED_ID, wait_in_handler, NULL, 0);
     }
     meet_idle();
     struct op sends[NESTED];

@@ -17,10 +17,7 @@ pub(super) fn quantity(text: &str, number: impl Fn(&str) -> Option<usize>) -> Op
 }
 
 pub(super) fn size_text(size: usize) -> String {
-    quantity_text(size, |size| {
-        let power = if size == 0 { 0 } else { size.trailing_zeros() as usize / 10 };
-        format!("{}{}", size >> (10 * power), ["", "K", "M", "G", "T", "P", "E"][power])
-    })
+    quantity_text(size, ucs::config::format_size)
 }
 
 pub(super) fn size(text: &str) -> Option<usize> {

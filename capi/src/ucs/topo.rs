@@ -1,12 +1,8 @@
 //! The network adapters of this host, and how far they are from each other and from memory.
 
-use std::{
-    ffi::CString,
-    fs,
-    os::unix::ffi::OsStringExt,
-    path::{Path, PathBuf},
-    sync::LazyLock,
-};
+use std::{ffi::CString, path::Path, sync::LazyLock};
+
+use ucs::os::hardware::{self, Adapter};
 
 use super::*;
 
@@ -17,29 +13,18 @@ const OTHER_NODE: f64 = 500e-9;
 
 struct Device {
     name: CString,
-    /// Of its PCI function.
-    path: PathBuf,
-    node: Option<u32>,
+    adapter: Adapter,
 }
 
-static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(|| find(Path::new("/sys/class")));
+static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(|| find(Path::new(hardware::CLASSES)));
 
 /// One for each PCI function, named after its RDMA device if it has one.
 fn find(classes: &Path) -> Vec<Device> {
     let mut devices = Vec::<Device>::new();
-    for class in ["infiniband", "net"] {
-        let mut entries =
-            Vec::from_iter(fs::read_dir(classes.join(class)).into_iter().flatten().flatten());
-        entries.sort_by_key(fs::DirEntry::file_name);
-        for entry in entries {
-            if let Ok(device) = entry.path().join("device").canonicalize()
-                && let Some(path) = device.ancestors().find(|path| path.join("numa_node").exists())
-                && devices.iter().all(|known| known.path != path)
-                && let Ok(name) = CString::new(entry.file_name().into_vec())
-            {
-                let node = fs::read_to_string(path.join("numa_node")).unwrap_or_default();
-                devices.push(Device { name, path: path.into(), node: node.trim().parse().ok() });
-            }
+    for adapter in Adapter::all(classes) {
+        if devices.iter().all(|known| known.adapter.function != adapter.function) {
+            devices
+                .push(Device { name: CString::new(&*adapter.name).unwrap_or_default(), adapter });
         }
     }
     devices.truncate(UCS_SYS_DEVICE_ID_UNKNOWN.into());
@@ -48,14 +33,15 @@ fn find(classes: &Path) -> Vec<Device> {
 
 impl Device {
     fn latency_to_node(&self, node: Option<u32>) -> f64 {
-        if self.node.zip(node).is_some_and(|(a, b)| a != b) { OTHER_NODE } else { 0.0 }
+        let differs = self.adapter.numa_node.zip(node).is_some_and(|(a, b)| a != b);
+        if differs { OTHER_NODE } else { 0.0 }
     }
 
     fn latency_to(&self, other: &Self) -> f64 {
         let [a, b] = [self, other].map(|device| {
-            device.path.iter().find(|part| part.as_encoded_bytes().starts_with(b"pci"))
+            device.adapter.function.iter().find(|part| part.as_encoded_bytes().starts_with(b"pci"))
         });
-        self.latency_to_node(other.node).max(if a == b { 0.0 } else { OTHER_ROOT })
+        self.latency_to_node(other.adapter.numa_node).max(if a == b { 0.0 } else { OTHER_ROOT })
     }
 }
 
@@ -106,6 +92,8 @@ pub unsafe extern "C" fn ucs_topo_get_memory_distance(
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     #[test]
@@ -123,6 +111,7 @@ mod tests {
                 fs::create_dir_all(directory).unwrap();
             }
             fs::write(function.join("numa_node"), format!("{node}\n")).unwrap();
+            fs::write(function.join("local_cpulist"), "0\n").unwrap();
             std::os::unix::fs::symlink(function, class.join("device")).unwrap();
         }
         let found = find(&sys);

@@ -116,7 +116,7 @@ impl Ep {
             unsafe { close(inner, force) };
         }
         self.iface().end_operations(self);
-        self.iface().matcher.end_offers(self);
+        self.iface().offers.end_those_of(self);
     }
 }
 

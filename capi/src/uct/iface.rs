@@ -20,6 +20,7 @@ pub struct Iface {
     pub error_handler: (uct_error_handler_t, *mut c_void),
     pub inbox: am::Inbox,
     pub matcher: tag::Matcher,
+    pub offers: tag::Offers,
     pub operations: operation::Operations,
     /// The endpoints that have pending requests.
     pub waiting: RefCell<Vec<Rc<Ep>>>,
@@ -151,6 +152,7 @@ pub unsafe extern "C" fn uct_iface_open(
             error_handler: (handler.flatten(), argument.unwrap_or_default()),
             inbox,
             matcher: tag::Matcher::new(params),
+            offers: Default::default(),
             operations: Default::default(),
             waiting: RefCell::default(),
             flushes: Default::default(),

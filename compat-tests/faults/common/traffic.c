@@ -101,18 +101,6 @@ void recv_delivery(ucp_worker_h worker, ucp_tag_t tag)
     recv_pattern(worker, sizeof(uint64_t), tag);
 }
 
-void set_am_handler(ucp_worker_h worker, unsigned id, ucp_am_recv_callback_t handler, void *arg)
-{
-    ucp_am_handler_param_t param = {
-        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
-                      UCP_AM_HANDLER_PARAM_FIELD_ARG,
-        .id = id,
-        .cb = handler,
-        .arg = arg,
-    };
-    CHECK_OK(ucp_worker_set_am_recv_handler(worker, &param));
-}
-
 ucs_status_ptr_t fetch_add(ucp_ep_h ep, uint64_t address, ucp_rkey_h rkey, uint64_t *old,
                            ucp_request_param_t *param)
 {

@@ -33,7 +33,6 @@ ucs_status_t deliver_once(ucp_worker_h worker, const void *address, ucp_tag_t ta
 void recv_delivery(ucp_worker_h worker, ucp_tag_t tag);
 void send_delivery(ucp_ep_h ep, ucp_tag_t tag);
 
-void set_am_handler(ucp_worker_h worker, unsigned id, ucp_am_recv_callback_t handler, void *arg);
 ucs_status_ptr_t fetch_add(ucp_ep_h ep, uint64_t address, ucp_rkey_h rkey, uint64_t *old,
                            ucp_request_param_t *param);
 

@@ -52,15 +52,7 @@ static ucs_status_t on_message(void *arg, const void *header, size_t header_leng
 static void move_am(struct transfer *it)
 {
     struct duo *duo = &it->matrix->duo;
-    ucp_am_handler_param_t handler = {
-        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
-                      UCP_AM_HANDLER_PARAM_FIELD_ARG | UCP_AM_HANDLER_PARAM_FIELD_FLAGS,
-        .id = AM_ID,
-        .cb = on_message,
-        .arg = it,
-        .flags = UCP_AM_FLAG_PERSISTENT_DATA,
-    };
-    CHECK_OK(ucp_worker_set_am_recv_handler(duo->node.worker, &handler));
+    set_am_handler(duo->node.worker, AM_ID, on_message, it, UCP_AM_FLAG_PERSISTENT_DATA);
     peer_barrier(&duo->peer);
     if (it->is_source) {
         op_start(&it->op, ucp_am_send_nbx(duo->ep, AM_ID, &it->length, sizeof(it->length),

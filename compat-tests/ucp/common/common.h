@@ -1,6 +1,6 @@
 /* What every test of the UCP interface includes. A case lists, after its name, the links that it
- * runs over (see pair.h) and its pytest markers (rucx_only, soak). One labelled `scripted` needs a
- * test of its own in test_ucp.py. */
+ * runs over (see pair.h) and its pytest markers (rucx_only, soak, soak_on_ucx). One labelled
+ * `scripted` needs a test of its own in test_ucp.py. */
 #pragma once
 
 #include "support.h"
@@ -40,20 +40,6 @@ static inline bool has_unexpected(ucp_worker_h worker)
 {
     ucp_tag_recv_info_t info;
     return ucp_tag_probe_nb(worker, 0, 0, 0, &info) != NULL;
-}
-
-static inline void set_am_handler(ucp_worker_h worker, unsigned id, ucp_am_recv_callback_t handler,
-                                  void *arg, uint32_t flags)
-{
-    ucp_am_handler_param_t param = {
-        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
-                      UCP_AM_HANDLER_PARAM_FIELD_ARG | UCP_AM_HANDLER_PARAM_FIELD_FLAGS,
-        .id = id,
-        .cb = handler,
-        .arg = arg,
-        .flags = flags,
-    };
-    CHECK_OK(ucp_worker_set_am_recv_handler(worker, &param));
 }
 
 /* Adds an atomic operation's width, and its result buffer unless that is NULL. */

@@ -97,7 +97,7 @@ fn line(level: Level, message: fmt::Arguments<'_>) -> String {
         "[{}.{:06}] [{}:{}] rucx {:<5} ",
         now.as_secs(),
         now.subsec_micros(),
-        host::name(),
+        crate::os::host::name(),
         process::id(),
         level.name(),
     ));

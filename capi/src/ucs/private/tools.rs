@@ -1,6 +1,8 @@
 //! Facts about the host, and thin wrappers of libc.
 
-use std::{ffi::CString, fs, mem, sync::OnceLock};
+use std::{ffi::CString, mem, sync::OnceLock};
+
+use ucs::os::hardware;
 
 use super::super::*;
 
@@ -104,35 +106,30 @@ pub extern "C" fn ucs_sys_get_lib_path() -> *const c_char {
     }
 }
 
-/// What follows `key` on the first line of `file` that starts with it.
-fn fact(kept: &'static OnceLock<CString>, file: &str, key: &str) -> *const c_char {
-    let read = || {
-        let text = fs::read_to_string(file).ok()?;
-        let value = text.lines().find_map(|line| line.strip_prefix(key))?;
-        CString::new(value.trim_matches([' ', '\t', ':'])).ok()
-    };
-    kept.get_or_init(|| read().unwrap_or(c"unknown".into())).as_ptr()
+fn fact(kept: &'static OnceLock<CString>, read: fn() -> Option<String>) -> *const c_char {
+    let text = || read().and_then(|text| CString::new(text).ok()).unwrap_or(c"unknown".into());
+    kept.get_or_init(text).as_ptr()
 }
 
-/// The maker of the processor, in the kernel's words.
+/// The maker of the processor.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucs_cpu_vendor_name() -> *const c_char {
     static NAME: OnceLock<CString> = OnceLock::new();
-    fact(&NAME, "/proc/cpuinfo", "vendor_id")
+    fact(&NAME, hardware::cpu_vendor)
 }
 
 /// Its model.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucs_cpu_model_name() -> *const c_char {
     static NAME: OnceLock<CString> = OnceLock::new();
-    fact(&NAME, "/proc/cpuinfo", "model name")
+    fact(&NAME, hardware::cpu_model)
 }
 
 /// The model of the machine.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucs_sys_dmi_product_name() -> *const c_char {
     static NAME: OnceLock<CString> = OnceLock::new();
-    fact(&NAME, "/sys/class/dmi/id/product_name", "")
+    fact(&NAME, hardware::product_name)
 }
 
 /// Says how the tool's own copies are made.

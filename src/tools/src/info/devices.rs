@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use serde_json::{Map, Value, json};
 use ucm::gpu::Vendor;
+use ucs::config::format_size;
 
 use super::Section;
 use crate::api::{
@@ -34,9 +35,9 @@ impl Facts {
     fn limit(&mut self, label: &str, least: usize, most: usize, parts: Option<usize>) {
         let range = match (least, most) {
             (0, usize::MAX) => "unlimited".into(),
-            (0, _) => format!("<= {}", size(most)),
-            (_, usize::MAX) => format!(">= {}", size(least)),
-            _ => format!("{}..{}", size(least), size(most)),
+            (0, _) => format!("<= {}", format_size(most)),
+            (_, usize::MAX) => format!(">= {}", format_size(least)),
+            _ => format!("{}..{}", format_size(least), format_size(most)),
         };
         let list = parts.map(|parts| format!(", up to {parts} iov")).unwrap_or_default();
         let mut value = json!({ "min": least, "max": (most != usize::MAX).then_some(most) });
@@ -49,12 +50,6 @@ impl Facts {
         let names: Vec<_> = names.iter().filter(|(bit, _)| flags & bit != 0).map(|x| x.1).collect();
         self.add(label, if names.is_empty() { "none".into() } else { names.join(", ") }, names);
     }
-}
-
-/// In the largest unit that divides it.
-fn size(bytes: usize) -> String {
-    let steps = if bytes == 0 { 0 } else { (bytes.trailing_zeros() as usize / 10).min(4) };
-    format!("{}{}", bytes >> (10 * steps), ["", "K", "M", "G", "T"][steps])
 }
 
 pub fn section(api: &Api, only: Option<&str>) -> Result<Section> {

@@ -9,13 +9,6 @@ use std::{
     process, ptr,
 };
 
-pub(crate) fn name() -> String {
-    let mut name = [0u8; 256];
-    // SAFETY: the length leaves the buffer's last byte zero.
-    unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len() - 1) };
-    text(&name)
-}
-
 /// The directory above the one that this code was loaded from.
 pub(super) fn install_prefix() -> Option<PathBuf> {
     // SAFETY: zeroes are a valid `Dl_info`; on success its name is a C string of the loader's,
@@ -42,7 +35,7 @@ pub(crate) fn expand(template: &str) -> String {
         }
         name += &match chars.next() {
             Some('p') => process::id().to_string(),
-            Some('h') => self::name(),
+            Some('h') => crate::os::host::name(),
             Some('c') => format!("{:02}", first_cpu()),
             Some('t') => local_time(),
             Some('u') => env::var("USER").unwrap_or_else(|_| user_id()),
@@ -59,8 +52,7 @@ pub(crate) fn expand(template: &str) -> String {
 }
 
 fn user_id() -> String {
-    // SAFETY: geteuid has no preconditions.
-    unsafe { libc::geteuid() }.to_string()
+    rustix::process::geteuid().as_raw().to_string()
 }
 
 fn first_cpu() -> usize {
@@ -80,9 +72,5 @@ fn local_time() -> String {
         libc::localtime_r(&libc::time(ptr::null_mut()), &mut parts);
         libc::strftime(time.as_mut_ptr().cast(), time.len(), c"%F-%H-%M-%S".as_ptr(), &parts);
     }
-    text(&time)
-}
-
-fn text(buffer: &[u8]) -> String {
-    CStr::from_bytes_until_nul(buffer).unwrap_or_default().to_string_lossy().into_owned()
+    CStr::from_bytes_until_nul(&time).unwrap_or_default().to_string_lossy().into_owned()
 }

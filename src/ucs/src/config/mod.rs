@@ -282,6 +282,12 @@ pub fn parse_size(text: &str) -> Result<usize> {
     }
 }
 
+/// The reverse, in the largest unit that divides it.
+pub fn format_size(size: usize) -> String {
+    let power = if size == 0 { 0 } else { size.trailing_zeros() as usize / 10 };
+    format!("{}{}", size >> (10 * power), ["", "K", "M", "G", "T", "P", "E"][power])
+}
+
 /// Yes or no, as the settings spell them.
 pub fn parse_boolean(text: &str) -> Option<bool> {
     value::boolean(text.trim()).ok()

@@ -2,6 +2,7 @@
 
 mod epoll;
 pub mod fork;
+pub mod hardware;
 pub mod host;
 mod mapping;
 pub mod netif;

@@ -1,49 +1,22 @@
-//! Tag matching, in software, with UCP's table of posted receives.
-//!
-//! Tagged messages are active messages with an id of their own. A rendezvous send is announced.
-//! If a receive matches, the inner worker moves the data. If none does, the announcement is
-//! declined, and the receiving user is given a key with which to get the data itself.
+//! Posted receives, and the messages that match them or go to the user's handlers.
 
 use std::collections::VecDeque;
 
-use ::ucp::{
-    Allocation, AmHandler, AmOptions, AmParam, Buffer, Immediate, IoVec, Memory, Posted, Protocol,
-    Rights,
-};
-use ucs::{Key, Slab, wire::Reader};
+use ::ucp::{AmHandler, AmParam, Buffer, Immediate, IoVec, Posted};
+use ucs::wire::Reader;
 
-use super::{
-    am::{eager, sender},
-    capabilities::{MAX_COPY, MAX_HEADER, MAX_POSTED},
+use super::*;
+use crate::uct::{
+    capabilities::{MAX_HEADER, MAX_POSTED},
     md::KEY_SIZE,
-    operation::{Ending, Operation, OperationKey, complete, pieces_of, status_of},
-    *,
+    operation::{Ending, OperationKey, pieces_of},
 };
-
-// The header of each is the tag and one more word.
-/// The word is the immediate data.
-const EAGER: u16 = UCT_AM_ID_MAX as u16;
-/// The data is the user's header.
-const REQUEST: u16 = EAGER + 1;
-/// The word is the address of the data. A key and the user's header follow it.
-const OFFER: u16 = EAGER + 2;
-
-/// What an announcement is declined with when the receiving user takes it over.
-const UNMATCHED: Status = Status::NO_MESSAGE;
 
 type Context = *mut uct_tag_context_t;
 
 struct Receive {
     context: Context,
     buffer: IoVec,
-}
-
-/// A rendezvous send that has neither completed nor been cancelled.
-struct Offer {
-    ep: *const Ep,
-    completion: *mut uct_completion_t,
-    operation: OperationKey,
-    _region: Memory,
 }
 
 pub struct Matcher {
@@ -53,7 +26,6 @@ pub struct Matcher {
     cancelled: RefCell<VecDeque<Context>>,
     /// The receive whose user is being told of a match, unless it cancels by force meanwhile.
     consumed: Cell<Context>,
-    offers: RefCell<Slab<Offer>>,
     on_eager: (uct_tag_unexp_eager_cb_t, *mut c_void),
     on_rendezvous: (uct_tag_unexp_rndv_cb_t, *mut c_void),
 }
@@ -69,10 +41,6 @@ enum Place {
 
 fn place_of(context: Context) -> *mut Place {
     context.wrapping_byte_add(std::mem::offset_of!(uct_tag_context, r#priv)).cast()
-}
-
-fn header(tag: uct_tag_t, word: u64) -> [[u8; 8]; 2] {
-    [tag, word].map(u64::to_le_bytes)
 }
 
 /// # Safety
@@ -96,8 +64,8 @@ impl Matcher {
             let rndv_arg = field!(params, UCT_IFACE_PARAM_FIELD_HW_TM_RNDV_ARG, rndv_arg);
             ((eager, eager_arg.unwrap_or_default()), (rndv, rndv_arg.unwrap_or_default()))
         };
-        let (posted, count, cancelled, consumed, offers) = Default::default();
-        Self { posted, count, cancelled, consumed, offers, on_eager, on_rendezvous }
+        let (posted, count, cancelled, consumed) = Default::default();
+        Self { posted, count, cancelled, consumed, on_eager, on_rendezvous }
     }
 
     fn unpost(&self, place: u32) -> Option<Receive> {
@@ -132,18 +100,6 @@ impl Matcher {
             unsafe { finish(context, 0, 0, 0, UCS_ERR_CANCELED) };
         }
         count as c_uint
-    }
-
-    fn end_offer(&self, key: Key<Offer>, status: Status) {
-        let completion = self.offers.borrow_mut().remove(key).map(|offer| offer.completion);
-        // SAFETY: the completion was lent for the offer.
-        unsafe { complete(completion.unwrap_or_default(), status) };
-    }
-
-    /// Ends the offers of an endpoint that is closed.
-    pub fn end_offers(&self, ep: &Ep) {
-        let keys = self.offers.borrow().keys_where(|offer| ptr::eq(offer.ep, ep));
-        keys.into_iter().for_each(|key| self.end_offer(key, UCS_ERR_CANCELED));
     }
 
     /// Gives a rendezvous that matched nothing to the user.
@@ -270,145 +226,6 @@ unsafe extern "C" fn on_message<const ID: u16>(
             }
         }
         Ok(UCS_OK)
-    })
-}
-
-pub unsafe extern "C" fn ep_tag_eager_short(
-    ep: uct_ep_h,
-    tag: uct_tag_t,
-    data: *const c_void,
-    length: usize,
-) -> ucs_status_t {
-    // SAFETY: the caller passes a live handle and `length` bytes.
-    guard("uct_ep_tag_eager_short", || unsafe {
-        at_most(length, MAX_COPY, "the length")?;
-        let (data, header) = (bytes(data, length)?, header(tag, 0));
-        let fill = |operation: &mut Operation| Ok(operation.copy([data]));
-        Ep::behind(ep).send_copy(fill, sender(eager(EAGER), header.as_flattened())).map(status_of)
-    })
-}
-
-pub unsafe extern "C" fn ep_tag_eager_bcopy(
-    ep: uct_ep_h,
-    tag: uct_tag_t,
-    imm: u64,
-    pack_cb: uct_pack_callback_t,
-    arg: *mut c_void,
-    _flags: c_uint,
-) -> isize {
-    // SAFETY: the caller passes a live handle, and a function that accepts `arg`.
-    guard("uct_ep_tag_eager_bcopy", || unsafe {
-        let fill = |operation: &mut Operation| operation.pack(pack_cb, arg);
-        Ep::behind(ep).send_copy(fill, sender(eager(EAGER), header(tag, imm).as_flattened()))
-    })
-}
-
-pub unsafe extern "C" fn ep_tag_eager_zcopy(
-    ep: uct_ep_h,
-    tag: uct_tag_t,
-    imm: u64,
-    iov: *const uct_iov_t,
-    iovcnt: usize,
-    _flags: c_uint,
-    comp: *mut uct_completion_t,
-) -> ucs_status_t {
-    // SAFETY: the caller passes a live handle, and lends its memory.
-    guard("uct_ep_tag_eager_zcopy", || unsafe {
-        let (ep, header) = (Ep::behind(ep), header(tag, imm));
-        let limit = ep.iface().attributes.cap.tag.eager.max_zcopy;
-        ep.send_borrowed((eager(EAGER), header.as_flattened()), (iov, iovcnt), limit, comp)
-    })
-}
-
-pub unsafe extern "C" fn ep_tag_rndv_request(
-    ep: uct_ep_h,
-    tag: uct_tag_t,
-    user_header: *const c_void,
-    header_length: c_uint,
-    _flags: c_uint,
-) -> ucs_status_t {
-    // SAFETY: the caller passes a live handle and a header.
-    guard("uct_ep_tag_rndv_request", || unsafe {
-        at_most(header_length as usize, MAX_HEADER, "header_length")?;
-        let (data, header) = (bytes(user_header, header_length as usize)?, header(tag, 0));
-        let fill = |operation: &mut Operation| Ok(operation.copy([data]));
-        Ep::behind(ep).send_copy(fill, sender(eager(REQUEST), header.as_flattened())).map(status_of)
-    })
-}
-
-/// An offer's handle is its key plus one, which is neither NULL nor an error.
-pub unsafe extern "C" fn ep_tag_rndv_zcopy(
-    ep: uct_ep_h,
-    tag: uct_tag_t,
-    user_header: *const c_void,
-    header_length: c_uint,
-    iov: *const uct_iov_t,
-    iovcnt: usize,
-    _flags: c_uint,
-    comp: *mut uct_completion_t,
-) -> ucs_status_ptr_t {
-    // SAFETY: the caller passes a live handle and a header, and lends its memory.
-    guard("uct_ep_tag_rndv_zcopy", || unsafe {
-        at_most(header_length as usize, MAX_HEADER, "header_length")?;
-        let (ep, (mut pieces, length)) = (Ep::behind(ep), pieces_of(iov, iovcnt, 1)?);
-        let (iface, address) =
-            (ep.iface(), pieces.next().map_or(ptr::null_mut(), |one| one.address));
-        let memory = Allocation::Existing(address.expose_provenance());
-        let region = Memory::map(&iface.context, memory, length, Rights::READ)?;
-        let mut rkey = [0_u8; KEY_SIZE];
-        store_padded(region.pack()?, KEY_SIZE, &raw mut rkey)?;
-        let (words, user_header) =
-            (header(tag, address.addr() as u64), bytes(user_header, header_length as usize)?);
-        let packed = [words.as_flattened(), &rkey, user_header].concat();
-
-        let offers = &iface.matcher.offers;
-        let operation = iface.operations.next_key();
-        let key = offers.borrow_mut().insert(Offer {
-            ep,
-            completion: ptr::null_mut(),
-            operation,
-            _region: region,
-        });
-        let matcher = &raw const iface.matcher;
-        let then = Box::new(move |status: Status, _| {
-            if status != UNMATCHED {
-                (*matcher).end_offer(key, status);
-            }
-            status
-        });
-        let ending = Ending { then: Some(then), ..Ending::borrowing(ep, ptr::null_mut()) };
-        let options = AmOptions { protocol: Protocol::Rendezvous, ..eager(OFFER) };
-        let fill = |_: &mut Operation| Ok(Buffer::contiguous(address, length));
-        match ep.send(ending, Immediate::Hidden, fill, sender(options, &packed))?.0 {
-            // Only now, so that a send which fails within the call does not call back too.
-            UCS_INPROGRESS => {
-                offers
-                    .borrow_mut()
-                    .get_mut(key)
-                    .into_iter()
-                    .for_each(|offer| offer.completion = comp);
-                Ok(ptr::without_provenance_mut(key.bits() as usize + 1))
-            }
-            status => {
-                offers.borrow_mut().remove(key);
-                Ok(crate::guard::Returned::failure(status))
-            }
-        }
-    })
-}
-
-pub unsafe extern "C" fn ep_tag_rndv_cancel(ep: uct_ep_h, op: *mut c_void) -> ucs_status_t {
-    // SAFETY: the caller passes a live handle.
-    guard("uct_ep_tag_rndv_cancel", || unsafe {
-        let key = Key::from_bits((op.addr() as u64).wrapping_sub(1));
-        let iface = Ep::behind(ep).iface();
-        let operation = iface.matcher.offers.borrow().get(key).map(|offer| offer.operation);
-        let status =
-            iface.revoke(operation.ok_or_else(|| invalid("the operation has ended already"))?);
-        if status == UCS_OK {
-            iface.matcher.offers.borrow_mut().remove(key);
-        }
-        Ok(status)
     })
 }
 
