@@ -34,7 +34,8 @@ TREE := $(CORE) $(FILTERS) $(PROGRAMS) $(LINKS) $(DATA)
 
 .DELETE_ON_ERROR:
 .PHONY: all cargo-build install uninstall dist tarball deb check-aarch64 demo headers docs lint test soak test-mpi4py \
-        test-rdma test-gpu gpu-bundle bench microbench fuzz clean help clients tools cbindgen
+        test-rdma test-gpu gpu-bundle bench microbench fuzz clean help clients tools cbindgen \
+        beside-the-build rust-tests
 
 all: $(TREE:%=build/%) ## Build the libraries, headers and tools into build/
 
@@ -138,11 +139,24 @@ lint: tools check-aarch64 ## Check formatting, lints and types
 	$(TOOLS)/ruff format --check
 	$(TOOLS)/mypy
 
-test: clients cbindgen lint all ## Fetch the clients and run all but the long tests
+LOOM := RUSTFLAGS="--cfg loom" $(CARGO) test --locked --target-dir "$$CARGO_TARGET_DIR"/loom \
+        -p rucx-ucs -p rucx-uct --lib
+
+# Linking the library keeps one core busy for long, so the other preparations run beside it.
+beside-the-build:
+	nice $(MAKE) --no-print-directory -j clients cbindgen lint rust-tests
+
+rust-tests:
+	$(CARGO) test --locked --workspace --no-run
+	$(LOOM) --no-run
+
+test: ## Fetch the clients and run all but the long tests
+	compat-tests/fetch-clients debian tools
+	$(MAKE) --no-print-directory -j cargo-build beside-the-build
+	$(MAKE) --no-print-directory all
 	python3 capi/tools/headers.py --cbindgen $(CBINDGEN) --check
 	$(CARGO) test --locked --workspace
-	RUSTFLAGS="--cfg loom" $(CARGO) test --locked --target-dir "$$CARGO_TARGET_DIR"/loom \
-	    -p rucx-ucs -p rucx-uct --lib loom
+	$(LOOM) loom
 	$(PYTEST) -m "not soak and not mpi4py" $(PYTEST_ARGS)
 
 soak: clients all ## Run the long tests

@@ -34,6 +34,11 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("library", ["ucx", "rucx"], indirect=True)
 
 
+def pytest_itemcollected(item: pytest.Item) -> None:
+    if _library_of(item) == "ucx" and item.get_closest_marker("soak_on_ucx"):
+        item.add_marker(pytest.mark.soak)
+
+
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     choice = config.getoption("library")
     dropped = {item for item in items if not _is_selected(item, choice)}
@@ -41,8 +46,12 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     items[:] = [item for item in items if item not in dropped]
 
 
+def _library_of(item: pytest.Item) -> object:
+    return item.callspec.params.get("library") if hasattr(item, "callspec") else None
+
+
 def _is_selected(item: pytest.Item, choice: str | None) -> bool:
-    name = item.callspec.params.get("library") if hasattr(item, "callspec") else None
+    name = _library_of(item)
     if name is None:
         return choice != "ucx" or "rucx" not in getattr(item, "fixturenames", ())
     if name == "ucx" and item.get_closest_marker("rucx_only"):

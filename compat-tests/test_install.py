@@ -13,6 +13,7 @@ SOURCE = REPO / "examples/pingpong.c"
 # The make that runs these tests must not hand its own options down.
 FRESH = {"MAKEFLAGS": "", "SUDO_USER": "", "DESTDIR": ""}
 BUILD_DEADLINE = 900
+QUICKEST = ["PROFILE=dev", "CARGO_PROFILE_DEV_DEBUG=false", "CARGO_INCREMENTAL=0"]
 
 
 def make(*arguments, cwd=REPO, **options):
@@ -166,7 +167,7 @@ def test_the_committed_source_installs_and_runs_an_mpi_job(
     require(REPO / ".git", "the tests in a git checkout")
     source, prefix = tmp_path / AWKWARD, tmp_path / "installed"
     obtain(source)
-    make("install", "PROFILE=dev", f"PREFIX={prefix}", f"CARGO_TARGET_DIR={target}", cwd=source)
+    make("install", *QUICKEST, f"PREFIX={prefix}", f"CARGO_TARGET_DIR={target}", cwd=source)
     mpicc = require("/usr/bin/mpicc.mpich")
     program = compile_c.build(source / "examples/mpi_ring.c", cc=[mpicc])
     shutil.rmtree(source)

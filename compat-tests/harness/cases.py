@@ -17,6 +17,7 @@ _SKIPPED = 77
 _MARKS = {
     "rucx_only": pytest.mark.rucx_only("listed in docs/migrating.md"),
     "soak": pytest.mark.soak,
+    "soak_on_ucx": pytest.mark.soak_on_ucx,
 }
 
 

@@ -1,6 +1,7 @@
 """Network namespaces, which keep a test's ports and traffic to itself."""
 
 import contextlib
+import functools
 import os
 import signal
 from pathlib import Path
@@ -13,6 +14,13 @@ from harness.process import DEADLINE, Command, Env, Process, Result, run
 # namespace alive until its input closes, so it cannot outlive the test run.
 _HOLDER = "mount -t sysfs sysfs /sys && ip link set lo up && echo ready && exec cat"
 _PRIVILEGED = os.geteuid() == 0
+_UNSHARE = ["unshare", "--net", "--mount", *([] if _PRIVILEGED else ["--map-root-user"])]
+
+
+@functools.cache
+def _refusal() -> str | None:
+    probe = run([*_UNSHARE, "true"], check=False)
+    return probe.stderr.strip() if probe.returncode else None
 
 
 class Namespace:
@@ -29,12 +37,11 @@ class Namespace:
         self.address6 = "::1"
         self._processes: list[Process] = []
 
-        unshare = ["unshare", "--net", "--mount"]
-        if not _PRIVILEGED:
-            unshare = [*sibling._nsenter(), *unshare] if sibling else [*unshare, "--map-root-user"]
-        probe = run([*unshare, "true"], check=False)
-        if probe.returncode != 0:
-            unavailable(f"cannot make a network namespace: {probe.stderr.strip()}")
+        if refusal := _refusal():
+            unavailable(f"cannot make a network namespace: {refusal}")
+        unshare = _UNSHARE
+        if sibling and not _PRIVILEGED:
+            unshare = [*sibling._nsenter(), "unshare", "--net", "--mount"]
         self._holder = Process([*unshare, "sh", "-c", _HOLDER], env=_admin_path())
         self._holder.expect("ready")
         self._identity = os.readlink(f"/proc/{self.pid}/ns/net")
@@ -91,6 +98,7 @@ class Namespace:
             process.close()
         self._processes.clear()
         self._kill_orphans()
+        self._holder.wait(check=False)
         self._holder.close()
 
     def _nsenter(self, *kinds: str) -> list[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import select
 import shlex
 import signal
 import subprocess
@@ -112,10 +113,11 @@ class Process:
     def wait(self, timeout: float = DEADLINE, *, check: bool = True) -> Result:
         """Closes its input and waits for its exit, which with `check` must be a success."""
         self._close_stdin()
-        try:
-            returncode = self._child.wait(timeout * self.slowdown)
-        except subprocess.TimeoutExpired:
-            returncode = None
+        if self.running:
+            # With a time limit, Popen.wait would poll, and notice the exit up to 50 ms late.
+            with open(os.pidfd_open(self.pid), "rb", buffering=0) as exited:
+                select.select([exited], [], [], timeout * self.slowdown)
+        returncode = self._child.poll()
         if returncode is None:
             self.fail(f"did not finish within {timeout:g} s")
         if check and returncode != 0:

@@ -346,7 +346,7 @@ static char *map_repeating(size_t length, size_t period)
 }
 
 /* The period does not divide 4 GiB, so an offset that wraps at 32 bits damages the pattern. */
-CASE(over_4_gib, shm, ring, tcp)
+CASE(over_4_gib, shm, ring, tcp, soak_on_ucx)
 {
     const size_t period = 3 * MIB, tail = MIB + 5, body = 1366 * period, length = body + tail;
     pair_open(UCP_FEATURE_TAG);

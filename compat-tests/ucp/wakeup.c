@@ -82,7 +82,7 @@ static void round_trips(long count, int fd)
     pair_close();
 }
 
-CASE(hundred_thousand_round_trips, shm, tcp)
+CASE(hundred_thousand_round_trips, shm, tcp, soak_on_ucx)
 {
     pair_open(FEATURES);
     round_trips(option_long("trips", 100000), descriptor_of((origin ?: target)->worker));

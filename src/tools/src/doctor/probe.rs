@@ -196,9 +196,12 @@ pub fn side(installation: &Installation, mode: Mode) -> Result<()> {
     Ok(writeln!(io::stdout(), "{}", serde_json::to_string(&outcome)?)?)
 }
 
-/// Bytes that depend on the sender and on their place.
+/// Bytes that depend on the sender and on their place. They repeat, since this program is not
+/// optimised, after a prime number of words, which no piece of a message is a multiple of.
 fn pattern(pid: u32, size: usize) -> Vec<u8> {
-    (0..size as u32 / 4).flat_map(|word| (word ^ pid.rotate_left(20)).to_le_bytes()).collect()
+    let words = (0..4099_u32).flat_map(|word| (word ^ pid.rotate_left(20)).to_le_bytes());
+    let period = Vec::from_iter(words);
+    period.repeat(size.div_ceil(period.len()))[..size].to_vec()
 }
 
 /// Waits for the other side to get here, and serves it meanwhile.
