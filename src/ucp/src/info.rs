@@ -2,10 +2,7 @@
 
 use std::fmt::{self, Write};
 
-use uct::{
-    Lane,
-    registry::{self, Device},
-};
+use uct::registry;
 
 use crate::{Context, Endpoint, Worker, link, protocols::Protocols};
 
@@ -23,49 +20,6 @@ impl Context {
             )?;
         }
         writeln!(out, "#")
-    }
-
-    /// The name of the device of `tl` that is meant, or else of its first.
-    fn device(&self, tl: &str, is_meant: impl Fn(&&Device) -> bool) -> &str {
-        let devices = || {
-            self.resources
-                .iter()
-                .filter(|resource| resource.tl == tl)
-                .flat_map(|resource| &resource.devices)
-        };
-        devices().find(is_meant).or(devices().next()).map_or("", Device::name)
-    }
-
-    /// `tl` with its device that has `ip`, or else with its first.
-    fn lane(&self, tl: &'static str, ip: Option<std::net::IpAddr>) -> (&'static str, &str) {
-        (
-            tl,
-            self.device(
-                tl,
-                |device| matches!(device, Device::Net(interface) if Some(interface.address) == ip),
-            ),
-        )
-    }
-
-    /// The transports that make up `lane`, each with its device.
-    pub(crate) fn lanes(&self, lane: &Lane) -> Vec<(&'static str, &str)> {
-        let named = |tl, name: &str| (tl, self.device(tl, |device| device.name() == name));
-        match lane {
-            Lane::Sm(sm) if sm.is_loopback() => {
-                vec![self.lane(registry::SELF.name, None)]
-            }
-            Lane::Sm(sm) if sm.copies_directly() => {
-                vec![self.lane(sm.tl().name, None), self.lane(registry::CMA.name, None)]
-            }
-            Lane::Sm(sm) => vec![self.lane(sm.tl().name, None)],
-            Lane::Rc(rc) => {
-                rc.ports().map(|port| named(registry::RC_VERBS.name, &port.name)).collect()
-            }
-            Lane::Tcp(tcp) => vec![self.lane(registry::TCP.name, tcp.local_ip())],
-            Lane::Ud(ud) => {
-                vec![named(registry::UD_VERBS.name, ud.device())]
-            }
-        }
     }
 }
 
@@ -99,15 +53,14 @@ impl Endpoint {
             let link = state.link_for(self).ok().and_then(|key| state.core.links.get(key));
             let lanes = match link.map(|link| link.lane.as_ref()) {
                 None => Vec::new(),
-                Some(Some(lane)) => context.lanes(lane),
+                Some(Some(lane)) => lane.parts(&context.resources),
                 Some(None) => {
-                    let planned = self
+                    let port = self
                         .peer()
                         .and_then(|peer| link::first_route(&state.core.ports, &peer).ok());
-                    vec![context.lane(
-                        planned.unwrap_or(registry::TCP.name),
-                        self.sockets().map(|[local, _]| local.ip()),
-                    )]
+                    let tl = port.map_or(&registry::TCP, |port| port.tl()).name;
+                    let ip = self.sockets().map(|[local, _]| local.ip());
+                    vec![(tl, registry::device_name(&context.resources, tl, |it| it.has_ip(ip)))]
                 }
             };
             let rendezvous_from = link.map(|link| link.rendezvous_from);
@@ -131,16 +84,9 @@ impl Endpoint {
             [(tl, device), ..] => {
                 let devices =
                     self.worker().context.resources.iter().flat_map(|resource| &resource.devices);
-                let speed =
-                    devices.filter(|other| other.name() == device).find_map(
-                        |device| match device {
-                            Device::Net(interface) => {
-                                Some(interface.speed()).filter(|speed| *speed > 0)
-                            }
-                            Device::Ib(port) => Some(port.megabits),
-                            Device::Memory | Device::Gpu(_) => None,
-                        },
-                    );
+                let speed = devices
+                    .filter(|other| other.name() == device)
+                    .find_map(registry::Device::megabits);
                 (
                     if tl == registry::TCP.name { 1e-5 } else { 1.5e-6 },
                     speed.map_or(4e9, |megabits| f64::from(megabits) * 1e6 / 8.0),

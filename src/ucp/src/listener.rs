@@ -35,7 +35,7 @@ use crate::{
 /// Whether a client offers its server this transport. One that comes by TCP has that already.
 fn is_offered(tl: &str, comes_by_tcp: bool) -> bool {
     tl == registry::TCP.name && !comes_by_tcp
-        || registry::find_tl(tl).is_some_and(|tl: &Tl| tl.shares_memory() || tl.is_verbs())
+        || registry::find_tl(tl).is_some_and(|tl: &Tl| tl.shares_memory() || tl.is_fabric())
 }
 
 /// What a client says first.
@@ -267,7 +267,7 @@ impl Worker {
             for (port, peer) in ports.into_iter().zip(target.iter().cycle()) {
                 let tl = port.tl();
                 let limit =
-                    if tl.is_verbs() && request.is_tcp() { cm::BRIEF } else { Duration::MAX };
+                    if tl.is_fabric() && request.is_tcp() { cm::BRIEF } else { Duration::MAX };
                 match service::timeout(limit, port.dial(peer.clone(), Purpose::Private(token)))
                     .await
                 {

@@ -100,8 +100,8 @@ messages! {
     17 Close {}
     /// The sender has no more use for the link. It closes when both sides have said so.
     18 Bye {}
-    /// The two kinds of offer, where the receiver's adapter may read the bytes with a 32-bit key for
-    /// each rail.
+    /// The two kinds of offer, where the receiver's adapter may read the bytes with the keys of all
+    /// rails, packed.
     19 TagExposed { tag, op, length, address, epoch, keys, more_keys }
     20 ActiveExposed { envelope, op, length, address, epoch, keys, more_keys }
     /// The payload is the IPC handle of the GPU memory that the offer `op`, which follows, lies in.

@@ -4,7 +4,7 @@
 use std::fmt::{self, Write};
 
 use ucs::log::{self, Level};
-use uct::registry::{CMA, Device, RC_VERBS, SELF};
+use uct::registry::{CMA, Device, SELF, find_tl};
 
 use crate::{
     core::Core,
@@ -17,7 +17,8 @@ impl Core {
         let link = self.links.get(key).filter(|link| !matches!(link.role, Role::Rail(_)));
         let wanted = self.context.settings.proto_info.unwrap_or(log::enabled(Level::Debug));
         let Some(link) = link.filter(|_| wanted) else { return };
-        let lanes = link.lane.as_ref().map(|lane| self.context.lanes(lane)).unwrap_or_default();
+        let lanes =
+            link.lane.as_ref().map(|lane| lane.parts(&self.context.resources)).unwrap_or_default();
         let mut text = String::new();
         let protocols = Protocols { lanes: &lanes, rendezvous_from: link.rendezvous_from };
         if protocols.write(&mut text, "").is_ok() && !self.logged_protocols.contains(&text) {
@@ -42,11 +43,15 @@ impl Protocols<'_> {
     pub fn write(&self, out: &mut impl Write, margin: &str) -> fmt::Result {
         let Some(&(transport, device)) = self.lanes.first() else { return Ok(()) };
         let (first, rest) = self.lanes.split_at(1);
+        let moves_memory = |(tl, _): &(&str, &str)| find_tl(tl).is_some_and(|tl| tl.moves_memory());
+        let adapters = self.lanes.iter().position(moves_memory).map(|at| &self.lanes[at..]);
         let (rendezvous, rendezvous_lanes) = match rest {
             [(name, _)] if *name == CMA.name => ("rendezvous, one copy between processes", rest),
             _ if transport == SELF.name => ("rendezvous, one copy", first),
-            _ if transport == RC_VERBS.name => ("rendezvous, zero-copy by RDMA", self.lanes),
-            _ => ("rendezvous, then the payload in messages", first),
+            _ => match adapters {
+                Some(adapters) => ("rendezvous, zero-copy by RDMA", adapters),
+                None => ("rendezvous, then the payload in messages", first),
+            },
         };
         let threshold = self.rendezvous_from;
         let messages = if threshold == usize::MAX {
@@ -65,12 +70,15 @@ impl Protocols<'_> {
         };
         let access = if is_local {
             "copy if ucp_mem_map allocated it, else messages"
-        } else if transport == RC_VERBS.name {
+        } else if adapters.is_some() {
             "RDMA"
         } else {
             "messages that the target carries out"
         };
-        let (stream, access) = ([row("0..inf", "eager", first)], [row("0..inf", access, first)]);
+        let (stream, access) = (
+            [row("0..inf", "eager", first)],
+            [row("0..inf", access, &adapters.unwrap_or(first)[..1])],
+        );
         for (title, rows) in [
             ("tagged message by ucp_tag_send* from host memory", &messages[..]),
             ("active message by ucp_am_send* from host memory", &messages),

@@ -21,7 +21,7 @@ pub enum Event<'a> {
     Data { cookie: u64, data: &'a [u8] },
     /// The next bytes of that message, already written where [`Destinations`] said.
     Placed { cookie: u64, length: usize },
-    /// The [`Work`](crate::ib::rc::Work) with this token has ended well.
+    /// The [`Work`](crate::rdma::Work) with this token has ended well.
     Completed { cookie: u64, token: u64 },
     /// The connection has ended, and all that arrived on it has been delivered.
     Lost { cookie: u64, status: Status },
@@ -187,6 +187,11 @@ impl fmt::Display for Peer {
 /// The connecting side of a transport.
 pub trait Port: Send + Sync {
     fn tl(&self) -> &'static Tl;
+
+    /// Whether its lanes are [`RdmaEp`](crate::rdma::RdmaEp)s.
+    fn moves_memory(&self) -> bool {
+        self.tl().moves_memory()
+    }
 
     /// What a peer needs in order to connect. The port listens from the first call on.
     fn address(&self) -> Result<Vec<u8>>;

@@ -1,6 +1,6 @@
 //! What every transport must do, checked on each through [`Port`](crate::Port), [`Iface`] and [`Ep`].
 
-mod rc_memory;
+mod memory;
 mod rig;
 mod ud_faults;
 
@@ -9,7 +9,10 @@ use std::time::Duration;
 use ucs::Status;
 
 pub(crate) use self::rig::skip;
-use self::rig::{Node, Pieces, Rig, Transport, dial, pattern, until};
+use self::{
+    memory::*,
+    rig::{Node, Pieces, Rig, Transport, dial, pattern, until},
+};
 use crate::{
     Ep, Gather, Lane, MAX_HEADER, Sent,
     sm::{Offer, Step},
@@ -41,7 +44,10 @@ suite!(posix, Posix, both_ends_send loss_follows_the_last_message an_offer_is_ca
 suite!(sysv, Sysv, both_ends_send loss_follows_the_last_message an_offer_is_cancelled_or_taken);
 suite!(cma, Cma, both_ends_send loss_follows_the_last_message an_offer_is_cancelled_or_taken
     an_offer_is_pulled a_pull_is_helped a_withdrawn_offer_fails);
-suite!(rc, Rc, both_ends_send loss_follows_the_last_message);
+suite!(rc, Rc, both_ends_send loss_follows_the_last_message
+    memory_is_written_and_read_with_and_without_copies atomics_keep_their_order
+    a_message_sent_in_place_keeps_its_turn every_rail_reads_a_share
+    a_refused_access_fails_both_ends);
 suite!(tcp4, Tcp4, both_ends_send loss_follows_the_last_message);
 suite!(tcp6, Tcp6, both_ends_send loss_follows_the_last_message);
 suite!(ud, Ud, both_ends_send loss_follows_the_last_message);
@@ -151,7 +157,7 @@ fn room_wakes_a_blocked_sender(mut rig: Rig) {
         until("all that was taken has left", || rig.lane().flush());
     }
     if rig.transport == Transport::Rc {
-        rc_memory::await_confirmations(&mut rig);
+        await_confirmations(&mut rig);
     }
     rig.nodes[0].worker.waker.as_ref().unwrap().clear();
     assert_eq!(rig.nodes[0].ifaces.arm(), rig.transport != Transport::Itself);

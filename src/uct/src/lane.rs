@@ -5,8 +5,9 @@ use std::sync::Arc;
 use ucs::{Result, Status};
 
 use crate::{
-    Ep, Gather, Iface, Port, Sent, Worker, ib,
-    registry::{Resource, find_tl},
+    Ep, Fabrics, Gather, Iface, Port, Sent, Worker, ib,
+    rdma::RdmaEp,
+    registry::{self, Device, Resource, Tl, find_tl},
     sm::{self, SmEp, SmIface},
     tcp::{self, TcpEp, TcpIface},
 };
@@ -27,7 +28,7 @@ pub struct Ifaces {
     pub sm: SmIface,
     /// Exists even without the `tcp` transport, for the connections of listeners.
     pub tcp: TcpIface,
-    pub ib: ib::Ifaces,
+    pub fabrics: Fabrics,
     pub(crate) worker: Arc<Worker>,
 }
 
@@ -37,7 +38,7 @@ impl Ifaces {
             ports: Vec::new(),
             sm: SmIface::new(worker)?,
             tcp: TcpIface::new(worker)?,
-            ib: ib::Ifaces::default(),
+            fabrics: Fabrics::default(),
             worker: worker.clone(),
         })
     }
@@ -51,26 +52,28 @@ impl Ifaces {
 
     /// Starts polling a connection, whose events will carry `cookie`.
     pub fn attach(&mut self, connection: Connection, cookie: u64) -> Result<Lane> {
+        self.fabrics.active |= !matches!(connection, Connection::Sm(_) | Connection::Tcp(_));
         match connection {
             Connection::Sm(connection) => self.sm.attach(connection, cookie).map(Lane::Sm),
             Connection::Rc(connection) => {
-                self.ib.active = true;
-                let poller = self.ib.rc.as_mut().expect("its port has made the connection");
+                let poller = self.fabrics.ib.rc.as_mut().expect("its port has made the connection");
                 poller.attach(*connection, cookie).map(Lane::Rc)
             }
             Connection::Tcp(connection) => self.tcp.attach(connection, cookie).map(Lane::Tcp),
-            Connection::Ud(connection) => self.ib.attach_ud(connection, cookie).map(Lane::Ud),
+            Connection::Ud(connection) => {
+                self.fabrics.ib.attach_ud(connection, cookie).map(Lane::Ud)
+            }
         }
     }
 
     pub fn reap(&mut self) {
         self.sm.reap();
         self.tcp.reap();
-        self.ib.reap();
+        self.fabrics.reap();
     }
 
     pub fn arm(&mut self) -> bool {
-        self.sm.arm() && self.tcp.arm() && self.ib.arm()
+        self.sm.arm() && self.tcp.arm() && self.fabrics.arm()
     }
 }
 
@@ -83,6 +86,55 @@ pub enum Lane {
 }
 
 impl Lane {
+    /// The transports that make it up, each with its device among `resources`. The first carries
+    /// the messages.
+    pub fn parts<'a>(&self, resources: &'a [Resource]) -> Vec<(&'static str, &'a str)> {
+        let part = |tl: &Tl, is_meant: &dyn Fn(&Device) -> bool| {
+            (tl.name, registry::device_name(resources, tl.name, is_meant))
+        };
+        let any = |tl: &Tl| part(tl, &|_| true);
+        let named = |tl: &Tl, name: &str| part(tl, &|device| device.name() == name);
+        match self {
+            Self::Sm(ep) if ep.is_loopback() => vec![any(&registry::SELF)],
+            Self::Sm(ep) if ep.copies_directly() => vec![any(ep.tl()), any(&registry::CMA)],
+            Self::Sm(ep) => vec![any(ep.tl())],
+            Self::Rc(ep) => ep.ports().map(|port| named(ep.tl(), &port.name)).collect(),
+            Self::Tcp(ep) => vec![part(&registry::TCP, &|device| device.has_ip(ep.local_ip()))],
+            Self::Ud(ep) => vec![named(&registry::UD_VERBS, ep.device())],
+        }
+    }
+
+    /// Whether its bytes stay on this host, with no adapter between the two ends.
+    pub fn is_local(&self) -> bool {
+        match self {
+            Self::Tcp(ep) => ep.is_loopback(),
+            lane => matches!(lane, Self::Sm(_)),
+        }
+    }
+
+    /// Present if an adapter works on the peer's memory.
+    #[inline(always)]
+    pub fn rdma(&self) -> Option<&(dyn RdmaEp + 'static)> {
+        match self {
+            Self::Rc(ep) => Some(ep),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    pub fn rdma_mut(&mut self) -> Option<&mut (dyn RdmaEp + 'static)> {
+        match self {
+            Self::Rc(ep) => Some(ep),
+            _ => None,
+        }
+    }
+
+    /// Whether [`RdmaEp::send_in_place`] is worth trying.
+    #[inline(always)]
+    pub fn sends_in_place(&self) -> bool {
+        matches!(self, Self::Rc(_))
+    }
+
     /// Whether closing waits for the last bytes to be delivered, as it does at first.
     pub fn set_lingering(&mut self, lingers: bool) {
         match self {

@@ -9,12 +9,14 @@ mod api;
 pub mod cm;
 #[cfg(all(test, not(loom)))]
 mod conformance;
+mod fabrics;
 #[cfg(fuzzing)]
 pub mod fuzz;
 pub mod gpu;
 mod handshake;
 pub mod ib;
 mod lane;
+pub mod rdma;
 pub mod registry;
 pub mod sm;
 pub mod tcp;
@@ -24,6 +26,7 @@ pub use api::{
     Destinations, Ep, Event, Gather, Iface, MAX_HEADER, MAX_MESSAGE, Peer, Port, PortAddresses,
     Sent,
 };
+pub use fabrics::Fabrics;
 pub use handshake::{Identity, Purpose};
 pub use lane::{Connection, Ifaces, Lane};
 pub use worker::{Dialing, Notice, Worker};

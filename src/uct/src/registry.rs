@@ -1,6 +1,6 @@
 //! The transports that exist, and which of them the settings select.
 
-use std::{collections::BTreeMap, fmt::Write, sync::Arc};
+use std::{collections::BTreeMap, fmt::Write, net::IpAddr, sync::Arc};
 
 use ucs::{
     Result, Status,
@@ -11,7 +11,9 @@ use ucs::{
 use crate::{
     Ifaces,
     gpu::{self, Vendor},
-    ib, sm, tcp,
+    ib,
+    rdma::Adapter,
+    sm, tcp,
 };
 
 /// One transport.
@@ -50,6 +52,26 @@ impl Device {
             Self::Net(interface) => &interface.name,
             Self::Ib(port) => &port.name,
             Self::Gpu(name) => name,
+        }
+    }
+
+    pub fn has_ip(&self, ip: Option<IpAddr>) -> bool {
+        matches!(self, Self::Net(interface) if Some(interface.address) == ip)
+    }
+
+    /// Its stated speed in Mbit/s.
+    pub fn megabits(&self) -> Option<u32> {
+        match self {
+            Self::Net(interface) => Some(interface.speed()).filter(|speed| *speed > 0),
+            Self::Ib(port) => Some(port.megabits),
+            _ => None,
+        }
+    }
+
+    pub fn adapter(&self) -> Option<Arc<dyn Adapter>> {
+        match self {
+            Self::Ib(port) => Some(port.clone()),
+            _ => None,
         }
     }
 }
@@ -162,6 +184,16 @@ impl Tl {
         self.families.contains(&"ib")
     }
 
+    /// Whether it drives a network adapter itself.
+    pub fn is_fabric(&self) -> bool {
+        self.is_verbs() || self.name.starts_with("ugni_")
+    }
+
+    /// Whether it has the [adapters](Device::adapter) of its devices work on users' memory.
+    pub fn moves_memory(&self) -> bool {
+        matches!(self.name, "rc_verbs" | "dc_mlx5" | "ugni_rdma")
+    }
+
     /// Whether it carries messages to other processes through shared memory.
     pub fn shares_memory(&self) -> bool {
         self.families.contains(&"mm")
@@ -201,6 +233,17 @@ impl Resource {
         let mut seen = std::collections::HashSet::new();
         self.devices.iter().map(Device::name).filter(|name| seen.insert(*name)).collect()
     }
+}
+
+/// The name of the device of `tl` that is meant, or else of its first.
+pub fn device_name<'a>(
+    resources: &'a [Resource],
+    tl: &str,
+    is_meant: impl Fn(&Device) -> bool,
+) -> &'a str {
+    let resources = resources.iter().filter(|resource| resource.tl == tl);
+    let mut devices = resources.flat_map(|resource| &resource.devices);
+    devices.clone().find(|device| is_meant(device)).or(devices.next()).map_or("", Device::name)
 }
 
 pub(crate) fn allows(list: &AllowList, is_meant: impl Fn(&str) -> bool) -> bool {

@@ -1,7 +1,7 @@
 //! Who uses a link, and how it ends: by agreement, or by failure.
 
 use ucs::{Error, Status};
-use uct::{Ep, Lane};
+use uct::Ep;
 
 use super::{Entry, Inflow, LinkKey, Outgoing, Role, Sink};
 use crate::{
@@ -208,7 +208,7 @@ impl Core {
         self.forget_link(key);
         self.dialing.remove(&key);
         let Some(mut link) = self.links.remove(key) else { return 0 };
-        if let Some(Lane::Rc(lane)) = &link.lane {
+        if let Some(lane) = link.rdma() {
             lane.halt();
         }
         self.forget_exports(link.exports.take());

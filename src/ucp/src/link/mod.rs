@@ -12,7 +12,7 @@ mod wireup;
 use std::{collections::VecDeque, sync::Arc};
 
 use ucs::{Key, config::Settings, os::service::Task};
-use uct::{Ep, Lane, Peer, Port, registry::RC_VERBS};
+use uct::{Ep, Lane, Peer, Port, rdma::RdmaEp};
 
 pub(crate) use self::{
     receive::{Inflow, Piece, Sink},
@@ -172,10 +172,21 @@ impl Link {
         self.rails.as_ref().is_some_and(|rails| !rails.is_empty())
     }
 
+    /// Its lane, if that has an adapter.
+    #[inline(always)]
+    pub fn rdma(&self) -> Option<&(dyn RdmaEp + 'static)> {
+        self.lane.as_ref()?.rdma()
+    }
+
+    #[inline(always)]
+    pub fn rdma_mut(&mut self) -> Option<&mut (dyn RdmaEp + 'static)> {
+        self.lane.as_mut()?.rdma_mut()
+    }
+
     /// Whether it is a dial that will likely give a lane with an adapter.
     pub fn expects_adapter(&self, ports: &[Arc<dyn Port>]) -> bool {
-        let is_rc = |peer: &Arc<Peer>| first_route(ports, peer).is_ok_and(|tl| tl == RC_VERBS.name);
-        self.lane.is_none() && (self.rma.deferred || self.peer.as_ref().is_some_and(is_rc))
+        let has_one = |peer: &Arc<Peer>| first_route(ports, peer).is_ok_and(Port::moves_memory);
+        self.lane.is_none() && (self.rma.deferred || self.peer.as_ref().is_some_and(has_one))
     }
 
     /// Whether it is a dial that nothing waits for any more.

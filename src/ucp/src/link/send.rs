@@ -3,7 +3,7 @@
 use std::mem;
 
 use ucs::{Result, Status};
-use uct::{Ep, Gather, Lane, Sent, ib::rc::Work};
+use uct::{Ep, Gather, Lane, Sent, rdma::Work};
 
 use super::{Link, LinkKey};
 use crate::{
@@ -297,7 +297,8 @@ impl Core {
     #[inline]
     fn transmit(&mut self, key: LinkKey, mut outgoing: Outgoing, moved: &mut bool) -> Sent {
         let link = self.links.get_mut(key).expect("the caller has looked");
-        if let Link { lane: Some(Lane::Rc(_)), clear: true, .. } = link
+        if link.lane.as_ref().is_some_and(Lane::sends_in_place)
+            && link.clear
             && self.send_in_place(key, &mut outgoing).is_some()
         {
             *moved = true;

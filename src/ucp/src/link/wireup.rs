@@ -42,11 +42,11 @@ fn unreachable(peer: &Peer, ports: &[Arc<dyn Port>], mut reasons: Reasons) -> Er
 }
 
 /// The fastest transport that the peer's address does not rule out.
-pub(crate) fn first_route(ports: &[Arc<dyn Port>], peer: &Peer) -> Result<&'static str> {
+pub(crate) fn first_route<'a>(ports: &'a [Arc<dyn Port>], peer: &Peer) -> Result<&'a dyn Port> {
     let mut reasons = Vec::new();
     for port in ports {
         match port.check(peer) {
-            Ok(()) => return Ok(port.tl().name),
+            Ok(()) => return Ok(&**port),
             Err(error) => reasons.push((port.tl().name, error)),
         }
     }
@@ -305,17 +305,12 @@ impl State {
             .and_then(|mut lane| if link.watched { lane.watch().map(|()| lane) } else { Ok(lane) })
         {
             Ok(lane) => {
-                let (same_host, is_direct) = match &lane {
-                    Lane::Sm(_) => (true, true),
-                    Lane::Rc(_) => (false, true),
-                    Lane::Tcp(lane) => (lane.is_loopback(), false),
-                    Lane::Ud(_) => (false, false),
-                };
+                let is_direct = matches!(lane, Lane::Sm(_)) || lane.rdma().is_some();
                 if let (Role::Rail(_), Lane::Tcp(lane)) = (link.role, &lane) {
                     lane.become_rail();
                 }
                 link.rendezvous_from =
-                    Link::threshold(&self.core.context.settings, same_host, is_direct);
+                    Link::threshold(&self.core.context.settings, lane.is_local(), is_direct);
                 (link.lane, link.dialing, link.worth_waiting) = (Some(lane), None, false);
                 self.core.dialing.remove(&key);
                 if link.rma.deferred {

@@ -1,17 +1,11 @@
 //! Put, get and atomics by the adapter, for which the target need not call progress.
 //!
-//! They go through the queue pair that carries the link's messages, in their order.
+//! They go through the lane that carries the link's messages, in their order.
 
 use std::ptr;
 
 use ucs::Status;
-use uct::{
-    Lane,
-    ib::{
-        rc::{Action, Local, Remote, SEGMENT, Work},
-        sys,
-    },
-};
+use uct::rdma::{Action, Local, MAX_COPIED, Remote, Work};
 
 use super::{Adapters, Keys, Pins, Posted, Purpose};
 use crate::{
@@ -40,8 +34,8 @@ impl Core {
         at_once: bool,
     ) -> Option<Plan> {
         let link = self.links.get(key).filter(|link| !link.rma.awaits_answers())?;
-        let Some(Lane::Rc(lane)) = &link.lane else { return None };
-        let device = keys.of(lane.peer_domain()).filter(|_| !at_once || lane.is_ready())?;
+        let lane = link.rdma()?;
+        let device = keys.of(lane.peer_adapter()).filter(|_| !at_once || lane.is_ready())?;
         let at = Remote { address, rkey: device.rkey };
         let (action, buffer, need) = match access {
             Access::Put(buffer) => (Action::Write(at), buffer, Adapters::SOURCE),
@@ -49,12 +43,7 @@ impl Core {
             Access::Atomic(_, Some(result)) if result.on_gpu => return None,
             Access::Atomic(atomic, result) => {
                 let action = Action::Atomic(
-                    atomic.for_adapter().filter(|_| {
-                        device.takes_atomics
-                            && lane.ports().take(1).all(|port| {
-                                port.domain.context.limits.atomic_cap != sys::ATOMIC_NONE
-                            })
-                    })?,
+                    atomic.for_adapter().filter(|_| device.takes_atomics && lane.has_atomics())?,
                     at,
                 );
                 let local = Local::word(result.map_or(ptr::null_mut(), |result| result.place()));
@@ -65,7 +54,8 @@ impl Core {
             }
         };
         let length = Some(buffer.length()).filter(|length| *length > 0)?;
-        let pin = || self.context.adapters.pin_buffer(lane.ports().take(1), buffer, length, need);
+        let pin =
+            || self.context.adapters.pin_buffer(lane.adapters().take(1), buffer, length, need);
         let unpinned = || Some((buffer.address()?, Pins::default()));
         let (address, pins) = (!at_once).then(pin).flatten().or_else(unpinned)?;
         let local = Local { address, length, lkey: pins.lkey(0) };
@@ -84,15 +74,15 @@ impl Core {
         work.fenced = self.fence_adapter(key);
         self.note_access(key, is_put || is_blind, false);
         let goes_now = self.links.get(key).is_some_and(|link| link.is_drained())
-            && self.rc_lane(key).is_some_and(|lane| lane.is_ready());
-        let request = match goes_now && (is_blind || is_put && lkey.is_none() && length <= SEGMENT)
-        {
-            true => {
-                self.completions.finish(request, Status::OK);
-                None
-            }
-            false => Some(request),
-        };
+            && self.rdma_lane(key).is_some_and(|lane| lane.is_ready());
+        let request =
+            match goes_now && (is_blind || is_put && lkey.is_none() && length <= MAX_COPIED) {
+                true => {
+                    self.completions.finish(request, Status::OK);
+                    None
+                }
+                false => Some(request),
+            };
         if request.is_some() || !is_put {
             let purpose = if is_put { Purpose::Write } else { Purpose::Awaited };
             work.token = Some(self.begin_op(key, ep, request, Posted::op(pins, purpose)).bits());
@@ -102,7 +92,7 @@ impl Core {
 
     /// Hands the lane the work of an operation, or a put that it will copy at once.
     pub(crate) fn start_work(&mut self, key: LinkKey, work: Work) {
-        if let Some(lane) = self.rc_lane(key) {
+        if let Some(lane) = self.rdma_lane(key) {
             // SAFETY: the operation keeps the user's request open, and the bytes registered.
             unsafe { lane.start(work) };
         }
@@ -110,7 +100,7 @@ impl Core {
 
     /// The work that ends the flush `op` with no help from the target, if the link has an adapter.
     pub(crate) fn flush_by_adapter(&mut self, key: LinkKey, op: OpKey) -> Option<Work> {
-        let action = Action::Read(self.rc_lane(key)?.beacon());
+        let action = Action::Read(self.rdma_lane(key)?.beacon());
         Some(Work {
             action,
             local: Local::word(ptr::null_mut()),

@@ -7,24 +7,24 @@
 use std::sync::{Arc, Mutex};
 
 use ucs::{config::AtomicMode, os::service::lock, wire::Reader};
-use uct::gpu::Place;
-use uct::ib::{
-    Mr,
-    rc::{AtomicKind, Loopback, Remote},
-    sys,
+use uct::{
+    gpu::Place,
+    rdma::{AtomicKind, Atomics, Key, Registration, Remote, access},
 };
 
-use super::Adapters;
+use super::{Adapters, adapters::SharedLoopback};
 use crate::{Atomic, AtomicOp, rma::Extent};
 
 /// The most devices that a remote key names.
 const MAX_DEVICES: usize = 8;
+/// In the byte after a packed key's first four: twelve more follow.
+const LONG_KEY: u8 = 2;
 
 /// A region as one device knows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct DeviceKey {
     domain: u64,
-    pub rkey: u32,
+    pub rkey: Key,
     pub takes_atomics: bool,
 }
 
@@ -45,14 +45,11 @@ impl Keys {
         bytes
             .push(self.devices.iter().flatten().count() as u8 | u8::from(self.device_atomics) << 7);
         for key in self.devices.iter().flatten() {
-            bytes.extend(
-                [
-                    &key.domain.to_le_bytes()[..],
-                    &key.rkey.to_le_bytes(),
-                    &[key.takes_atomics.into()],
-                ]
-                .concat(),
-            );
+            let rkey = key.rkey.bits().to_le_bytes();
+            let (short, rest) = rkey.split_at(4);
+            let (long, rest) = if rest == [0; 12] { (0, &[][..]) } else { (LONG_KEY, rest) };
+            let flags = [u8::from(key.takes_atomics) | long];
+            bytes.extend([&key.domain.to_le_bytes(), short, &flags, rest].concat());
         }
     }
 
@@ -60,8 +57,13 @@ impl Keys {
         let head = reader.u8()?;
         let mut keys = Self { device_atomics: head >> 7 != 0, ..Self::default() };
         for key in keys.devices.get_mut(..usize::from(head & 0x7f))? {
-            let (domain, rkey) = (reader.u64()?, u32::from_le_bytes(reader.array()?));
-            *key = Some(DeviceKey { domain, rkey, takes_atomics: reader.u8()? != 0 });
+            let (domain, short, flags) = (reader.u64()?, reader.bytes(4)?, reader.u8()?);
+            let rest = if flags & LONG_KEY == 0 { &[0; 12] } else { reader.bytes(12)? };
+            let mut rkey = [0; 16];
+            rkey[..4].copy_from_slice(short);
+            rkey[4..].copy_from_slice(rest);
+            let rkey = Key::from_bits(u128::from_le_bytes(rkey));
+            *key = Some(DeviceKey { domain, rkey, takes_atomics: flags & 1 != 0 });
         }
         Some(keys)
     }
@@ -71,15 +73,15 @@ impl Keys {
 #[derive(Default)]
 pub(crate) struct Exposure {
     pub keys: Keys,
-    registrations: Mutex<Vec<Mr>>,
+    registrations: Mutex<Vec<Registration>>,
     /// With the region's key on that device, if the atomics are a device's.
-    loopback: Option<(Arc<Mutex<Loopback>>, u32)>,
+    loopback: Option<(SharedLoopback, Key)>,
 }
 
 impl Adapters {
-    fn loopback(&self) -> Option<Arc<Mutex<Loopback>>> {
+    fn loopback(&self) -> Option<SharedLoopback> {
         let open = || {
-            let loopback = Loopback::new(&self.devices[0].0, &self.settings.rdma);
+            let loopback = self.devices[0].0.clone().loopback(&self.settings.rdma);
             let failed = |error| ucs::warn!("UCX_ATOMIC_MODE=device has no effect: {error}");
             loopback.map_err(failed).ok().map(|loopback| Arc::new(loopback.into()))
         };
@@ -102,25 +104,22 @@ impl Adapters {
                 && (rights.read || rights.write)
                 && place.is_none_or(|place| self.reaches(place))
         });
-        for (index, (port, _)) in devices.enumerate().take(MAX_DEVICES) {
-            let context = &port.domain.context;
+        for (index, (adapter, _)) in devices.enumerate().take(MAX_DEVICES) {
             let ability = if rights.read && rights.write && place.is_none() {
-                context.limits.atomic_cap
+                adapter.atomics()
             } else {
-                sys::ATOMIC_NONE
+                Atomics::Absent
             };
-            let is_coherent = ability == sys::ATOMIC_GLOB;
-            let owns_atomics = mode == AtomicMode::Device
-                && index == 0
-                && ability != sys::ATOMIC_NONE
-                && !is_coherent;
+            let is_coherent = ability == Atomics::Processor;
+            let owns_atomics =
+                mode == AtomicMode::Device && index == 0 && ability == Atomics::EachOther;
             let loopback = owns_atomics.then(|| self.loopback()).flatten();
             let takes_atomics = loopback.is_some()
                 || is_coherent && mode != AtomicMode::Cpu && exposure.loopback.is_none();
             let access = [
-                (rights.read, sys::ACCESS_REMOTE_READ),
-                (rights.write, sys::ACCESS_REMOTE_WRITE | sys::ACCESS_LOCAL_WRITE),
-                (takes_atomics, sys::ACCESS_REMOTE_ATOMIC),
+                (rights.read, access::REMOTE_READ),
+                (rights.write, access::REMOTE_WRITE | access::LOCAL_WRITE),
+                (takes_atomics, access::REMOTE_ATOMIC),
             ];
             let access = access.iter().filter(|(allowed, _)| *allowed).map(|(_, bits)| bits).sum();
             // An adapter changes a 32-bit word by swapping the 64 bits around it.
@@ -129,14 +128,14 @@ impl Adapters {
             // SAFETY: as the caller vouches.
             let registered = unsafe {
                 match place {
-                    None => Mr::new(context, range, access),
-                    Some(place) => super::gpu::register(port, place, range, access),
+                    None => adapter.register(range, access),
+                    Some(place) => adapter.register_gpu(place, range, access),
                 }
             };
             match registered {
                 Ok(mr) => {
                     exposure.keys.devices[index] =
-                        Some(DeviceKey { domain: port.domain.id, rkey: mr.rkey, takes_atomics });
+                        Some(DeviceKey { domain: adapter.id(), rkey: mr.rkey, takes_atomics });
                     exposure.loopback =
                         exposure.loopback.or(loopback.map(|loopback| (loopback, mr.rkey)));
                     lock(&exposure.registrations).push(mr);
@@ -185,7 +184,7 @@ impl Exposure {
 }
 
 impl Atomic {
-    /// The same operation, if verbs have it.
+    /// The same operation, if adapters have it.
     pub(super) fn for_adapter(&self) -> Option<AtomicKind> {
         match self.op {
             AtomicOp::Add if self.wide => Some(AtomicKind::Add(self.operand)),

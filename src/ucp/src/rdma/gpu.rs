@@ -1,44 +1,18 @@
-//! GPUDirect RDMA: GPU memory registered with an adapter, as a dma-buf or through a peer-memory module.
+//! GPUDirect RDMA: the registrations of users' buffers in GPU memory.
 
 use std::{
     ops::Range,
-    os::fd::AsFd,
     sync::{Arc, Mutex},
 };
 
-use ucs::{
-    Result,
-    os::{page_size, service::lock},
-};
+use ucs::os::service::lock;
 use uct::{
     gpu::Place,
-    ib::{IbPort, Mr},
+    rdma::{Adapter, Registration},
 };
 
 /// Registrations take up the GPU's window on the bus, and a dma-buf keeps freed memory from reuse.
 const MAX_KEPT: usize = 64;
-
-/// # Safety
-/// As for [`Mr::new`].
-pub(super) unsafe fn register(
-    port: &IbPort,
-    place: &Place,
-    range: Range<usize>,
-    access: u32,
-) -> Result<Mr> {
-    let (context, pages) = (&port.domain.context, pages_of(&range));
-    let offset = range.start - pages.start;
-    // SAFETY: as the caller vouches.
-    unsafe {
-        (place.device.dma_buf(pages))
-            .and_then(|file| Mr::of_dma_buf(context, file.as_fd(), offset, range.clone(), access))
-            .or_else(|_| Mr::new(context, range, access))
-    }
-}
-
-fn pages_of(range: &Range<usize>) -> Range<usize> {
-    range.start / page_size() * page_size()..range.end.next_multiple_of(page_size())
-}
 
 struct Kept {
     place: Place,
@@ -46,7 +20,7 @@ struct Kept {
     access: u32,
     range: Range<usize>,
     /// `None` if the adapter refused, which is not tried again.
-    mr: Option<Arc<Mr>>,
+    mr: Option<Arc<Registration>>,
 }
 
 /// The last registrations of users' buffers, least recently used first. No event tells of freed GPU
@@ -58,12 +32,12 @@ impl GpuCache {
     /// The allocation fixes the pages of `range`, and `access` lets no peer write.
     pub fn get(
         &self,
-        port: &IbPort,
+        adapter: &dyn Adapter,
         place: &Place,
         range: Range<usize>,
         access: u32,
-    ) -> Option<Arc<Mr>> {
-        let (mut kept, domain) = (lock(&self.0), port.domain.id);
+    ) -> Option<Arc<Registration>> {
+        let (mut kept, domain) = (lock(&self.0), adapter.id());
         let overlaps = |old: &Kept| old.range.start < range.end && range.start < old.range.end;
         kept.retain(|old| old.place.allocation == place.allocation || !overlaps(old));
         let serves = |old: &Kept| {
@@ -76,8 +50,8 @@ impl GpuCache {
             None => {
                 let staged = |error: &_| ucs::diag!("GPU memory is staged: {error}");
                 // SAFETY: no peer can write.
-                let mr =
-                    unsafe { register(port, place, range.clone(), access) }.inspect_err(staged);
+                let mr = unsafe { adapter.register_gpu(place, range.clone(), access) }
+                    .inspect_err(staged);
                 Kept { place: *place, domain, access, range, mr: mr.ok().map(Arc::new) }
             }
         };

@@ -11,10 +11,7 @@ mod gpu;
 mod rendezvous;
 
 use ucs::Status;
-use uct::{
-    Lane,
-    ib::rc::{Local, RcEp},
-};
+use uct::rdma::{Local, RdmaEp};
 
 pub(crate) use self::{
     adapters::{Adapters, Pins},
@@ -55,12 +52,9 @@ impl Posted {
 }
 
 impl Core {
-    fn rc_lane(&mut self, key: LinkKey) -> Option<&mut RcEp> {
-        if let Some(Lane::Rc(lane)) = &mut self.links.get_mut(key)?.lane {
-            Some(lane)
-        } else {
-            None
-        }
+    #[inline(always)]
+    fn rdma_lane(&mut self, key: LinkKey) -> Option<&mut (dyn RdmaEp + 'static)> {
+        self.links.get_mut(key)?.rdma_mut()
     }
 
     pub(crate) fn on_completed(&mut self, link: LinkKey, token: u64) {
@@ -84,10 +78,14 @@ impl Core {
             .body
             .lent()
             .filter(|bytes| bytes.len() > AT_ONCE && outgoing.request.is_some())?;
-        let Some(Lane::Rc(lane)) = &mut self.links.get_mut(key)?.lane else { return None };
+        let lane = self.links.get_mut(key)?.rdma_mut()?;
         let (address, length) = (bytes.as_ptr().cast_mut(), bytes.len());
-        let pins =
-            self.context.adapters.pin(lane.ports().take(1), address, length, Adapters::SOURCE)?;
+        let pins = self.context.adapters.pin(
+            lane.adapters().take(1),
+            address,
+            length,
+            Adapters::SOURCE,
+        )?;
         let (header, payload) =
             (outgoing.message.encode(), Local { address, length, lkey: pins.lkey(0) });
         let token: OpKey = self.ops.next_key();

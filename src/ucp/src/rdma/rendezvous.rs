@@ -12,10 +12,7 @@
 //! bytes. If it has moved it asks for `Data`, which the sender gives only of what it still offers.
 
 use ucs::Status;
-use uct::{
-    Lane,
-    ib::rc::{Action, Local, MAX_RAILS, Work},
-};
+use uct::rdma::{Action, Key, Local, MAX_RAILS, Work};
 
 use super::{Adapters, Pins, Posted, Purpose};
 use crate::{
@@ -44,16 +41,16 @@ impl Core {
         buffer: &Buffer,
         message: &mut Message,
     ) -> Option<Pins> {
-        let Some(Lane::Rc(lane)) = &self.links.get(key)?.lane else { return None };
+        let lane = self.links.get(key)?.rdma()?;
         let (source, pins) = self.context.adapters.pin_buffer(
-            lane.ports(),
+            lane.adapters(),
             buffer,
             buffer.length(),
             Adapters::OFFERED,
         )?;
-        let [a, b, c, d] = pins.rkeys().map(u64::from);
+        let keys = Key::pack(pins.rkeys());
         let (address, epoch, keys, more_keys) =
-            (source as u64, lane.epoch(), a | b << 32, c | d << 32);
+            (source as u64, lane.epoch(), keys as u64, (keys >> 64) as u64);
         *message = match *message {
             Message::TagOffer { tag, op, length, .. } => {
                 Message::TagExposed { tag, op, length, address, epoch, keys, more_keys }
@@ -68,7 +65,7 @@ impl Core {
 
     /// Keeps the receiver from trusting what it reads of an exposed buffer from now on.
     pub(crate) fn take_back(&mut self, key: LinkKey) {
-        self.rc_lane(key).inspect(|lane| lane.next_epoch());
+        self.rdma_lane(key).inspect(|lane| lane.next_epoch());
         self.watch(key, true);
     }
 
@@ -76,18 +73,16 @@ impl Core {
     pub(crate) fn pull(&mut self, offer: Offered, buffer: Buffer, request: Request) {
         let token = self.ops.next_key().bits();
         let mut start = || {
-            let Some(Lane::Rc(lane)) = &mut self.links.get_mut(offer.link)?.lane else {
-                return None;
-            };
-            let rkeys = offer.keys?;
+            let lane = self.links.get_mut(offer.link)?.rdma_mut()?;
+            let rkeys = offer.keys.map(|[low, high]| u128::from(high) << 64 | u128::from(low))?;
             let (target, pins) = self.context.adapters.pin_buffer(
-                lane.ports(),
+                lane.adapters(),
                 &buffer,
                 offer.length,
                 Adapters::TARGET,
             )?;
             let keys: [_; MAX_RAILS] = std::array::from_fn(|rail| {
-                (pins.lkey(rail).unwrap_or(0), (rkeys[rail / 2] >> (rail % 2 * 32)) as u32)
+                (pins.lkey(rail).unwrap_or_default(), Key::of_rail(rkeys, rail))
             });
             // SAFETY: the operation keeps the buffer, which is large enough, and its registration.
             Some((
@@ -115,8 +110,8 @@ impl Core {
             return;
         };
         let offer = pull.offer;
-        match (&pull.epoch, link.watched, &mut link.lane) {
-            (None, true, Some(Lane::Rc(lane))) => {
+        match (&pull.epoch, link.watched, link.rdma_mut()) {
+            (None, true, Some(lane)) => {
                 let local = Local::word(pull.epoch.insert(Box::default()).as_mut_ptr());
                 *parts = 1;
                 // SAFETY: the operation keeps the word.

@@ -178,7 +178,7 @@ impl Worker {
         self.address_of(|tl| {
             !network_only
                 || tl == registry::TCP.name
-                || registry::find_tl(tl).is_some_and(Tl::is_verbs)
+                || registry::find_tl(tl).is_some_and(Tl::is_fabric)
         })
     }
 

@@ -74,7 +74,7 @@ impl Worker {
     /// `None` if there may be work that takes the general way.
     #[inline(always)]
     fn look_around(&self, state: &mut State) -> Option<Found> {
-        if state.ifaces.ib.active {
+        if state.ifaces.fabrics.active {
             return Some(if self.is_rc_idle(state)? {
                 Found::NothingByRc
             } else {
@@ -104,7 +104,7 @@ impl Worker {
         let got_awaited = calls > 0 && self.take_awaited_message();
         let mut count = if got_awaited { 1 } else { self.take_all_messages() };
         let state = self.state();
-        if state.ifaces.ib.active {
+        if state.ifaces.fabrics.active {
             drop(state);
             count += self.progress_adapters();
         } else if self.has_work_besides_adapters(&state) {
@@ -247,7 +247,7 @@ impl Worker {
         if is_busy || !self.is_quiet(state) {
             return None;
         }
-        Some(state.ifaces.ib.rc_alone()?.is_idle())
+        Some(state.ifaces.fabrics.rc_alone()?.is_idle())
     }
 
     /// Takes whole messages all the way to their callbacks.
@@ -256,7 +256,7 @@ impl Worker {
         for count in 0..BUDGET {
             let mut state = self.state();
             let State { core, ifaces } = &mut *state;
-            let rc = ifaces.ib.rc_alone().filter(|_| core.completions.upcalls.is_empty());
+            let rc = ifaces.fabrics.rc_alone().filter(|_| core.completions.upcalls.is_empty());
             let Some(Whole { cookie, id, data, is_last }) = rc.and_then(RcPoller::poll_whole)
             else {
                 drop(state);
@@ -283,7 +283,7 @@ impl Worker {
 
     #[inline(never)]
     fn progress_adapters(&self) -> u32 {
-        let count = self.drain(BUDGET, |state| (&mut state.ifaces.ib, &mut state.core));
+        let count = self.drain(BUDGET, |state| (&mut state.ifaces.fabrics, &mut state.core));
         if count == 0 {
             self.context.adapters.sweep();
         }
@@ -304,7 +304,7 @@ impl Worker {
             + state.core.copy_some()
             + state.core.serve_backlog();
         let ifaces = &mut state.ifaces;
-        let has_faster_peers = ifaces.sm.has_peers() || ifaces.ib.active;
+        let has_faster_peers = ifaces.sm.has_peers() || ifaces.fabrics.active;
         let poll_tcp = ifaces.tcp.has_peers() && (!has_faster_peers || ifaces.tcp.is_due());
         drop(state);
         if poll_tcp {

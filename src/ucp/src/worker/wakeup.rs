@@ -53,7 +53,7 @@ impl Wakeup {
                 |fd: BorrowedFd<'_>| epoll::add(&epoll, fd, EventData::new_u64(0), EventFlags::IN);
             add(waker.as_fd())?;
             ifaces.tcp.with_epoll(add).transpose()?;
-            ifaces.ib.event_fd().map(add).transpose()?;
+            ifaces.fabrics.event_fd().map(add).transpose()?;
             Ok::<_, Errno>(epoll)
         };
         let epoll =

@@ -17,6 +17,7 @@ use ucs::{
 use crate::{
     Connection, Destinations, Ep, Event, Gather, Iface, Ifaces, Lane, MAX_HEADER, Notice, Peer,
     Purpose, Sent, Worker,
+    rdma::Adapter,
     registry::{self, Device},
 };
 
@@ -169,6 +170,7 @@ pub struct Node {
     pub ifaces: Ifaces,
     pub worker: Arc<Worker>,
     pub inbox: Inbox,
+    pub adapters: Vec<Arc<dyn Adapter>>,
 }
 
 impl Node {
@@ -207,6 +209,7 @@ impl Node {
         }
         let worker = Worker::new(Arc::new(config.settings().clone()), true).unwrap();
         let (mut ifaces, ipv6) = (Ifaces::new(&worker).unwrap(), transport == Transport::Tcp6);
+        let mut adapters = Vec::new();
         for mut resource in registry::select(&worker.settings).unwrap() {
             resource.devices.retain(|device| match device {
                 Device::Net(interface) => interface.address.is_ipv6() == ipv6,
@@ -216,9 +219,10 @@ impl Node {
                 skip("the loopback device has no IPv6 address");
                 return None;
             }
+            adapters.extend(resource.devices.iter().filter_map(Device::adapter));
             ifaces.iface_open(&resource).unwrap();
         }
-        Some(Self { lane: None, ifaces, worker, inbox: Inbox::default() })
+        Some(Self { lane: None, ifaces, worker, inbox: Inbox::default(), adapters })
     }
 
     pub fn peer(&self) -> Peer {
@@ -238,7 +242,7 @@ impl Node {
     pub fn poll(&mut self) -> &Inbox {
         self.inbox.drain(&mut self.ifaces.sm);
         self.inbox.drain(&mut self.ifaces.tcp);
-        self.inbox.drain(&mut self.ifaces.ib);
+        self.inbox.drain(&mut self.ifaces.fabrics);
         &self.inbox
     }
 
@@ -253,7 +257,7 @@ impl Node {
     pub fn is_woken(&self, patience: Duration) -> bool {
         let waker = self.worker.waker.as_ref().unwrap().as_fd();
         let ready = self.ifaces.tcp.with_epoll(|sockets| {
-            let all = [waker, sockets, self.ifaces.ib.event_fd().unwrap_or(waker)];
+            let all = [waker, sockets, self.ifaces.fabrics.event_fd().unwrap_or(waker)];
             poll(
                 &mut all.each_ref().map(|fd| PollFd::new(fd, PollFlags::IN)),
                 Some(&patience.try_into().unwrap()),

@@ -3,6 +3,7 @@
 //! The library is opened only on a machine that has an RDMA device. A transport takes queues and
 //! pinned memory only once it has a peer.
 
+mod adapter;
 mod iface;
 #[cfg(all(test, not(loom)))]
 mod layout_tests;
@@ -37,8 +38,6 @@ use crate::{Destinations, Event, Iface, Worker};
 /// The verbs transports of one worker.
 #[derive(Default)]
 pub struct Ifaces {
-    /// Whether any has had a connection, and so needs polling.
-    pub active: bool,
     pub(crate) rc: Option<Box<rc::RcPoller>>,
     pub(crate) ud: Option<Box<ud::UdVerbsIface>>,
     events: Option<Arc<OwnedFd>>,
@@ -60,11 +59,10 @@ impl Ifaces {
         connection: ud::Connection,
         cookie: u64,
     ) -> Result<ud::UdEp> {
-        self.active = true;
         self.ud.as_mut().expect("it made the connection").attach(connection, cookie)
     }
 
-    /// RC's poller, if no other transport has peers. It has quicker ways than [`Iface::poll`].
+    /// RC's poller, if UD has no peers.
     #[inline(always)]
     pub fn rc_alone(&mut self) -> Option<&mut rc::RcPoller> {
         if self.ud.as_ref().is_some_and(|ud| ud.has_peers()) {
@@ -74,8 +72,7 @@ impl Ifaces {
         }
     }
 
-    /// Turns readable at a completion after [`Iface::arm`]. Present if a transport is open and the
-    /// worker may sleep.
+    /// The epoll set of the completion channels.
     pub fn event_fd(&self) -> Option<BorrowedFd<'_>> {
         self.events.as_ref().map(|events| events.as_fd())
     }

@@ -15,6 +15,8 @@ use crate::{
         IbPort,
         sys::{self, Sge},
     },
+    rdma::{Adapter, Atomics, Key, RdmaEp},
+    registry::{self, Tl},
 };
 
 /// A rail takes no part in a message if its share would be smaller.
@@ -50,11 +52,6 @@ impl RcEp {
     fn has_turn(&self) -> bool {
         let channel = &*self.channel;
         channel.credits.get() > 0 && channel.first.has_room() && channel.ordered.borrow().is_empty()
-    }
-
-    /// Whether any one segment or short piece of work would be posted at once.
-    pub fn is_ready(&self) -> bool {
-        self.has_turn() && self.channel.first.has_buffer()
     }
 
     /// Posts the `length` bytes that `fill` writes, if there is room for them.
@@ -135,19 +132,42 @@ impl RcEp {
         posted
     }
 
-    /// Sends a message whose payload the adapter takes from where it lies, if the lane
-    /// [is ready](Self::is_ready) and not in the middle of another, and the peer has room for all
-    /// of it. It so ends even if the peer is stopped.
-    ///
-    /// # Safety
-    /// As for [`Self::start`]. The payload has an `lkey` and more than [`MAX_HEADER`] bytes.
-    pub unsafe fn send_in_place(
-        &mut self,
-        id: u8,
-        header: &[u8],
-        payload: Local,
-        token: u64,
-    ) -> bool {
+    /// This side's port on each rail.
+    pub(crate) fn ports(&self) -> impl Iterator<Item = &Arc<IbPort>> {
+        self.channel.rails().map(|rail| &rail.station.iface.rc.ib.path.port)
+    }
+
+    pub(crate) fn tl(&self) -> &'static Tl {
+        &registry::RC_VERBS
+    }
+
+    pub(crate) fn set_lingering(&self, lingers: bool) {
+        self.channel.lingers.set(lingers);
+    }
+}
+
+impl RdmaEp for RcEp {
+    #[inline]
+    fn adapter(&self, rail: usize) -> Option<u64> {
+        self.ports().nth(rail).map(|port| port.id())
+    }
+
+    #[inline]
+    fn peer_adapter(&self) -> u64 {
+        self.channel.first.peer.domain
+    }
+
+    fn has_atomics(&self) -> bool {
+        self.ports().take(1).all(|port| port.atomics() != Atomics::Absent)
+    }
+
+    /// The same goes for any one segment.
+    #[inline]
+    fn is_ready(&self) -> bool {
+        self.has_turn() && self.channel.first.has_buffer()
+    }
+
+    unsafe fn send_in_place(&mut self, id: u8, header: &[u8], payload: Local, token: u64) -> bool {
         // SAFETY: as the caller vouches.
         unsafe {
             let mut rest = std::slice::from_raw_parts(payload.address, payload.length);
@@ -165,14 +185,7 @@ impl RcEp {
         }
     }
 
-    /// Starts `work` after all that was sent or started before. If the lane
-    /// [is ready](Self::is_ready), a write of up to a [`SEGMENT`] without an `lkey` is through
-    /// with its bytes when this returns.
-    ///
-    /// # Safety
-    /// The work's local bytes stay valid and registered until it completes or the lane is dropped.
-    /// It has a token, unless it is through with them at once.
-    pub unsafe fn start(&mut self, mut work: Work) {
+    unsafe fn start(&mut self, mut work: Work) {
         let channel = &self.channel;
         channel
             .lent
@@ -185,18 +198,12 @@ impl RcEp {
         }
     }
 
-    /// Reads `length` bytes from the peer's `source`, in no order with anything else. Each rail
-    /// takes a share by its speed, with the local and the remote key that `keys` gives it. Returns
-    /// how many completions will carry the `token`.
-    ///
-    /// # Safety
-    /// As for [`Self::start`].
-    pub unsafe fn pull(
+    unsafe fn pull(
         &mut self,
         target: *mut u8,
         source: u64,
         length: usize,
-        keys: [(u32, u32); MAX_RAILS],
+        keys: [(Key, Key); MAX_RAILS],
         token: u64,
     ) -> u32 {
         let channel = &self.channel;
@@ -229,37 +236,19 @@ impl RcEp {
         parts
     }
 
-    /// This side's port on each rail. The first carries messages and [`Self::start`]'s work.
-    pub fn ports(&self) -> impl Iterator<Item = &Arc<IbPort>> {
-        self.channel.rails().map(|rail| &rail.station.iface.rc.ib.path.port)
-    }
-
-    /// The [id](crate::ib::Domain::id) of the domain at the other end of the first rail.
-    pub fn peer_domain(&self) -> u64 {
-        self.channel.first.peer.domain
-    }
-
-    /// A word of the peer's that can always be read, and holds its [`Self::epoch`] in little-endian.
-    /// The answer shows that all writes before have reached the peer's memory.
-    pub fn beacon(&self) -> Remote {
+    fn beacon(&self) -> Remote {
         self.channel.beacon
     }
 
-    /// A number that changes only at [`Self::next_epoch`], on this or another of the worker's lanes.
-    pub fn epoch(&self) -> u64 {
+    fn epoch(&self) -> u64 {
         self.channel.first.station.iface.buffers().epoch()
     }
 
-    pub fn next_epoch(&self) {
+    fn next_epoch(&self) {
         self.channel.first.station.iface.buffers().next_epoch();
     }
 
-    pub(crate) fn set_lingering(&self, lingers: bool) {
-        self.channel.lingers.set(lingers);
-    }
-
-    /// Takes the memory of unfinished work away from the adapter, which ends the connection.
-    pub fn halt(&self) {
+    fn halt(&self) {
         if self.channel.lent.get() > 0 {
             self.channel.end();
         }

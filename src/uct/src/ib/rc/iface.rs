@@ -72,7 +72,7 @@ pub(super) struct Buffers {
 
 impl Buffers {
     pub fn beacon(&self) -> Remote {
-        Remote { address: self.beacon.at(0) as u64, rkey: self.beacon.rkey() }
+        Remote { address: self.beacon.at(0) as u64, rkey: self.beacon.rkey().into() }
     }
 
     fn word(&self) -> &AtomicU64 {

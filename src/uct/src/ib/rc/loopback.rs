@@ -1,7 +1,4 @@
-//! Has an adapter run atomics on this process's own memory.
-//!
-//! Most adapters' atomics are atomic only with each other. Where peers use them on some memory,
-//! everybody must, even with operations that no adapter has.
+//! Atomics on this process's own memory.
 
 use std::sync::Arc;
 
@@ -11,18 +8,21 @@ use super::{
     AtomicKind, Remote,
     pair::{End, connect},
 };
-use crate::ib::{
-    Cq, IbPort, Path, Pool, Qp,
-    sys::{self, SendWr, Wc},
+use crate::{
+    ib::{
+        Cq, IbPort, Path, Pool, Qp,
+        sys::{self, SendWr, Wc},
+    },
+    rdma::Loopback,
 };
 
 /// A queue pair that is connected to itself.
-pub struct Loopback {
+pub struct LoopbackPair {
     qp: Qp,
     result: Pool,
 }
 
-impl Loopback {
+impl LoopbackPair {
     pub fn new(port: &Arc<IbPort>, settings: &RdmaSettings) -> Result<Self> {
         let (path, cq) = (Path::new(port, settings)?, Cq::new(&port.domain.context, 2, false)?);
         let one = sys::QpCap {
@@ -37,9 +37,10 @@ impl Loopback {
         connect(&qp, &path, &end, &end, settings)?;
         Ok(Self { qp, result: Pool::new(&port.domain, 1, 8)? })
     }
+}
 
-    /// Waits for the operation, which takes about as long as one on a neighbour's memory.
-    pub fn run(&mut self, kind: AtomicKind, at: Remote) -> Result<u64> {
+impl Loopback for LoopbackPair {
+    fn run(&mut self, kind: AtomicKind, at: Remote) -> Result<u64> {
         let ((opcode, target), result) = (kind.request(at), [self.result.sge(0, 8)]);
         let (cq, mut completion, mut backoff) = (&self.qp.cq, [Wc::default()], Backoff::default());
         // SAFETY: the buffer is ours, and is not looked at before the request has completed.

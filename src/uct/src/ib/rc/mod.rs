@@ -18,17 +18,14 @@ mod work;
 
 pub use self::{
     ep::RcEp,
-    loopback::Loopback,
     pair::Connection,
     poller::{RcPoller, Whole},
-    work::{Action, AtomicKind, Local, Remote, Work},
 };
-pub(crate) use port::open;
+pub(crate) use self::{loopback::LoopbackPair, port::open};
+use crate::rdma::{Action, AtomicKind, Local, MAX_RAILS, Remote, Work};
 
 /// The most bytes in a segment: 8 KiB of payload and any header.
-pub const SEGMENT: usize = 8192 + 128;
-/// The most ports that one connection uses.
-pub const MAX_RAILS: usize = 4;
+pub const SEGMENT: usize = crate::rdma::MAX_COPIED;
 
 /// A segment's kind, its message's id, and the credits that it returns to the peer.
 #[derive(Clone, Copy)]

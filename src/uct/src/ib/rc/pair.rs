@@ -79,7 +79,7 @@ impl Greeting {
         let mut bytes = vec![self.ends.len() as u8];
         bytes.extend((self.window as u16).to_le_bytes());
         bytes.extend(self.beacon.address.to_le_bytes());
-        bytes.extend(self.beacon.rkey.to_le_bytes());
+        bytes.extend(self.beacon.rkey.short().to_le_bytes());
         self.ends.iter().for_each(|end| end.write(&mut bytes));
         bytes.resize(Self::LENGTH, 0);
         bytes
@@ -90,7 +90,7 @@ impl Greeting {
         let mut read = || {
             let (count, window) = (reader.u8().filter(|count| *count > 0)?, reader.u16()?.into());
             let beacon =
-                Remote { address: reader.u64()?, rkey: u32::from_le_bytes(reader.array()?) };
+                Remote { address: reader.u64()?, rkey: u32::from_le_bytes(reader.array()?).into() };
             let ends = (0..count).map(|_| End::read(&mut reader)).collect::<Option<_>>()?;
             Some(Self { window, beacon, ends })
         };

@@ -61,8 +61,8 @@ pub(crate) fn open(ifaces: &mut Ifaces, devices: &[Device]) -> Result<()> {
     };
     let paths: Vec<_> = devices.iter().filter_map(path).take(MAX_PORTS).collect();
     if !paths.is_empty() {
-        let base = ifaces.ib.base(&ifaces.worker)?;
-        ifaces.ib.rc = Some(Box::new(RcPoller::new(base.clone())));
+        let base = ifaces.fabrics.ib.base(&ifaces.worker)?;
+        ifaces.fabrics.ib.rc = Some(Box::new(RcPoller::new(base.clone())));
         let adapters = Arc::new(Adapters { base, ifaces: vec![None; paths.len()].into(), paths });
         ifaces
             .ports

@@ -3,7 +3,7 @@
 use std::{cell::Cell, ptr};
 
 use super::{
-    Head, SEGMENT,
+    Action, AtomicKind, Head, Local, Remote, SEGMENT, Work,
     channel::{Channel, Kind, Rail, Signal},
     station::SENT,
 };
@@ -14,65 +14,16 @@ use crate::ib::sys::{self, SendWr, Sge, Target};
 const BULK_PIECE: usize = 1 << 20;
 const BULK_READS: u8 = 16;
 
-/// A place in a peer's registered memory.
-#[derive(Clone, Copy)]
-pub struct Remote {
-    pub address: u64,
-    pub rkey: u32,
-}
-
-/// Bytes of this process. Without an `lkey` they are copied through buffers of the transport's.
-#[derive(Clone, Copy)]
-pub struct Local {
-    /// May be null for a read or an atomic whose result nobody wants.
-    pub address: *mut u8,
-    pub length: usize,
-    pub lkey: Option<u32>,
-}
-
-impl Local {
-    /// Where a word that was read goes.
-    pub fn word(address: *mut u8) -> Self {
-        Self { address, length: 8, lkey: None }
-    }
-}
-
-/// An operation on an aligned 64-bit word, which gives its value before.
-#[derive(Clone, Copy)]
-pub enum AtomicKind {
-    Add(u64),
-    CompareSwap { expected: u64, new: u64 },
-}
-
 impl AtomicKind {
     pub(super) fn request(self, at: Remote) -> (u32, Target) {
         let (opcode, compare_add, swap) = match self {
             Self::Add(operand) => (sys::WR_ATOMIC_FETCH_AND_ADD, operand, 0),
             Self::CompareSwap { expected, new } => (sys::WR_ATOMIC_CMP_AND_SWP, expected, new),
         };
-        let atomic = sys::Atomic { remote_addr: at.address, compare_add, swap, rkey: at.rkey };
+        let atomic =
+            sys::Atomic { remote_addr: at.address, compare_add, swap, rkey: at.rkey.short() };
         (opcode, Target { atomic })
     }
-}
-
-#[derive(Clone, Copy)]
-pub enum Action {
-    Write(Remote),
-    Read(Remote),
-    Atomic(AtomicKind, Remote),
-    /// The rest of the message that was begun last.
-    Send,
-}
-
-/// Its end is reported as [`Event::Completed`](crate::Event::Completed), with the `token`.
-#[derive(Clone, Copy)]
-pub struct Work {
-    pub action: Action,
-    /// At least one byte.
-    pub local: Local,
-    /// Whether it must wait for all reads and atomics before it, wherever they go.
-    pub fenced: bool,
-    pub token: Option<u64>,
 }
 
 /// The reads and atomics that are under way. A peer's adapter may carry out a later request first,
@@ -166,8 +117,11 @@ impl Channel {
             is_lent: !address.is_null(),
             ..Signal::PLAIN
         };
-        let mut bytes =
-            Sge { addr: address as u64, length: length as u32, lkey: lkey.unwrap_or(0) };
+        let mut bytes = Sge {
+            addr: address as u64,
+            length: length as u32,
+            lkey: lkey.unwrap_or_default().short(),
+        };
         let mut flags = 0;
         if lkey.is_none() && is_write && length <= self.inline {
             flags = sys::SEND_INLINE;
@@ -184,8 +138,9 @@ impl Channel {
         work.local.length -= length;
         work.local.address = if address.is_null() { address } else { address.wrapping_add(length) };
 
-        let rdma =
-            |at: &Remote| Target { rdma: sys::Rdma { remote_addr: at.address, rkey: at.rkey } };
+        let rdma = |at: &Remote| Target {
+            rdma: sys::Rdma { remote_addr: at.address, rkey: at.rkey.short() },
+        };
         let reading = &self.reading;
         let ((opcode, target), at, may_overtake) = match &mut work.action {
             Action::Send => {

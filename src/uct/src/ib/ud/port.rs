@@ -26,7 +26,7 @@ pub(super) struct UdPort {
 
 /// Takes the nearest port of the fastest one's kind of network, on which the ranks of a machine agree.
 pub(crate) fn open(ifaces: &mut Ifaces, devices: &[Device]) -> Result<()> {
-    let base = ifaces.ib.base(&ifaces.worker)?;
+    let base = ifaces.fabrics.ib.base(&ifaces.worker)?;
     let path = |device: &Device| {
         let Device::Ib(port) = device else { return None };
         Path::new(port, &base.worker.settings.rdma)
@@ -39,7 +39,7 @@ pub(crate) fn open(ifaces: &mut Ifaces, devices: &[Device]) -> Result<()> {
     if let Some(path) = paths.into_iter().find(|path| Some(path.address.network) == network) {
         let port = Arc::new(UdPort { base, path: Arc::new(path), running: Mutex::default() });
         ifaces.ports.push(port.clone());
-        ifaces.ib.ud = Some(Box::new(UdVerbsIface::new(port)));
+        ifaces.fabrics.ib.ud = Some(Box::new(UdVerbsIface::new(port)));
     }
     Ok(())
 }

@@ -1,37 +1,29 @@
-//! What `rc_verbs` does beyond messages.
+//! What a lane with an adapter does beyond messages.
 
 use std::{ptr, time::Duration};
 
 use ucs::Status;
 
-use super::rig::{Rig, Transport, pattern, until};
-use crate::{
-    Lane,
-    ib::{
-        Mr,
-        rc::{Action, AtomicKind, Local, MAX_RAILS, RcEp, Remote, SEGMENT, Work},
-        sys,
-    },
+use super::rig::{Rig, pattern, until};
+use crate::rdma::{
+    Action, AtomicKind, Local, MAX_COPIED, MAX_RAILS, RdmaEp, Registration, Remote, Work, access,
 };
 
-fn lane(rig: &mut Rig, node: usize) -> &mut RcEp {
-    let Some(Lane::Rc(lane)) = &mut rig.nodes[node].lane else { panic!("it is no queue pair") };
-    lane
+fn lane(rig: &mut Rig, node: usize) -> &mut (dyn RdmaEp + 'static) {
+    rig.nodes[node].lane.as_mut().unwrap().rdma_mut().expect("it has no adapter")
 }
 
 /// Registers `bytes` for everything, on each rail of a node.
-fn register<T>(rig: &mut Rig, node: usize, bytes: &mut [T]) -> Vec<Mr> {
-    let access = sys::ACCESS_LOCAL_WRITE
-        | sys::ACCESS_REMOTE_READ
-        | sys::ACCESS_REMOTE_WRITE
-        | sys::ACCESS_REMOTE_ATOMIC;
+fn register<T>(rig: &mut Rig, node: usize, bytes: &mut [T]) -> Vec<Registration> {
+    let access =
+        access::LOCAL_WRITE | access::REMOTE_READ | access::REMOTE_WRITE | access::REMOTE_ATOMIC;
     let range = bytes.as_mut_ptr_range();
     let range = range.start.expose_provenance()..range.end.addr();
+    let adapters = rig.nodes[node].adapters.clone();
+    let rails = lane(rig, node).adapters();
+    let rails = rails.map(|id| adapters.iter().find(|adapter| adapter.id() == id).unwrap());
     // SAFETY: each test looks at the bytes only while no work is under way.
-    lane(rig, node)
-        .ports()
-        .map(|port| unsafe { Mr::new(&port.domain.context, range.clone(), access) }.unwrap())
-        .collect()
+    rails.map(|adapter| unsafe { adapter.register(range.clone(), access) }.unwrap()).collect()
 }
 
 fn start(rig: &mut Rig, action: Action, local: Local, token: u64) {
@@ -56,9 +48,8 @@ pub fn await_confirmations(rig: &mut Rig) {
     completed(rig, 1);
 }
 
-#[test]
-fn memory_is_written_and_read_with_and_without_copies() {
-    let Some(rig) = &mut Rig::connect(Transport::Rc, &[]) else { return };
+pub fn memory_is_written_and_read_with_and_without_copies(mut rig: Rig) {
+    let rig = &mut rig;
     let mut memory = vec![0_u8; 3 << 20];
     let (mut source, mut target) = (pattern(1, memory.len()), memory.clone());
     let keys = [
@@ -66,11 +57,13 @@ fn memory_is_written_and_read_with_and_without_copies() {
         register(rig, 0, &mut target),
         register(rig, 1, &mut memory),
     ];
-    for (round, length) in [1, 128, 129, SEGMENT, SEGMENT + 1, 2 << 20].into_iter().enumerate() {
+    for (round, length) in
+        [1, 128, 129, MAX_COPIED, MAX_COPIED + 1, 2 << 20].into_iter().enumerate()
+    {
         for registered in [false, true] {
             let offset = 2 * round + usize::from(registered);
             let at = Remote { address: memory.as_ptr() as u64, rkey: keys[2][0].rkey };
-            let local = |bytes: &mut [u8], mr: &Mr| Local {
+            let local = |bytes: &mut [u8], mr: &Registration| Local {
                 address: bytes.as_mut_ptr(),
                 length,
                 lkey: registered.then_some(mr.lkey),
@@ -87,9 +80,8 @@ fn memory_is_written_and_read_with_and_without_copies() {
     }
 }
 
-#[test]
-fn atomics_keep_their_order() {
-    let Some(rig) = &mut Rig::connect(Transport::Rc, &[]) else { return };
+pub fn atomics_keep_their_order(mut rig: Rig) {
+    let rig = &mut rig;
     let (mut word, mut before) = ([0_u64], [0_u64; 301]);
     let key = register(rig, 1, &mut word);
     let at = Remote { address: word.as_ptr() as u64, rkey: key[0].rkey };
@@ -110,9 +102,8 @@ fn atomics_keep_their_order() {
     assert!(before.into_iter().eq((0..=600).step_by(2)) && word == [7]);
 }
 
-#[test]
-fn a_message_sent_in_place_keeps_its_turn() {
-    let Some(rig) = &mut Rig::connect(Transport::Rc, &[]) else { return };
+pub fn a_message_sent_in_place_keeps_its_turn(mut rig: Rig) {
+    let rig = &mut rig;
     let mut bytes = pattern(2, 1 << 19);
     let key = register(rig, 0, &mut bytes);
     let payload = Local {
@@ -127,14 +118,13 @@ fn a_message_sent_in_place_keeps_its_turn() {
     assert_eq!(completed(rig, 1), [5]);
 }
 
-#[test]
-fn every_rail_reads_a_share() {
+pub fn every_rail_reads_a_share(rig: Rig) {
     let ports = std::env::var("TEST_RDMA_PORTS").unwrap_or("all".into());
-    let Some(rig) = &mut Rig::connect(Transport::Rc, &[("NET_DEVICES", &ports)]) else { return };
+    let rig = &mut Rig::connect(rig.transport, &[("NET_DEVICES", &ports)]).unwrap();
     let mut source = pattern(3, (5 << 20) + 3);
     let mut target = vec![0; source.len()];
     let (local, remote) = (register(rig, 0, &mut target), register(rig, 1, &mut source));
-    let mut keys = [(0, 0); MAX_RAILS];
+    let mut keys = [Default::default(); MAX_RAILS];
     (0..local.len()).for_each(|rail| keys[rail] = (local[rail].lkey, remote[rail].rkey));
     // SAFETY: the bytes outlive the reads.
     let parts = unsafe {
@@ -144,11 +134,8 @@ fn every_rail_reads_a_share() {
     assert!(target == source);
 }
 
-#[test]
-fn a_refused_access_fails_both_ends() {
-    let Some(rig) = &mut Rig::connect(Transport::Rc, &[("KEEPALIVE_INTERVAL", "100ms")]) else {
-        return;
-    };
+pub fn a_refused_access_fails_both_ends(rig: Rig) {
+    let rig = &mut Rig::connect(rig.transport, &[("KEEPALIVE_INTERVAL", "100ms")]).unwrap();
     let beacon = lane(rig, 0).beacon();
     let mut word = [0; 8];
     start(rig, Action::Write(beacon), Local::word(word.as_mut_ptr()), 1);

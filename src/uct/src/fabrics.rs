@@ -1,0 +1,41 @@
+//! The interfaces of the transports that drive a network adapter, polled as one.
+
+use std::os::fd::BorrowedFd;
+
+use crate::{Destinations, Event, Iface, ib};
+
+#[derive(Default)]
+pub struct Fabrics {
+    /// Whether any has had a connection, and so needs polling.
+    pub active: bool,
+    pub(crate) ib: ib::Ifaces,
+}
+
+impl Fabrics {
+    /// RC's poller, if no other transport has peers. It has quicker ways than [`Iface::poll`].
+    #[inline(always)]
+    pub fn rc_alone(&mut self) -> Option<&mut ib::rc::RcPoller> {
+        self.ib.rc_alone()
+    }
+
+    /// Turns readable at a completion after [`Iface::arm`]. Present if a transport that has such a
+    /// descriptor is open and the worker may sleep.
+    pub fn event_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.ib.event_fd()
+    }
+}
+
+impl Iface for Fabrics {
+    #[inline(always)]
+    fn poll(&mut self, destinations: &mut impl Destinations) -> Option<Event<'_>> {
+        self.ib.poll(destinations)
+    }
+
+    fn arm(&mut self) -> bool {
+        self.ib.arm()
+    }
+
+    fn reap(&mut self) {
+        self.ib.reap();
+    }
+}

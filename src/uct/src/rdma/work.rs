@@ -1,0 +1,125 @@
+//! Writes, reads and atomics, and the lanes that take them.
+
+use super::{Key, MAX_RAILS};
+
+/// A place in a peer's registered memory.
+#[derive(Clone, Copy)]
+pub struct Remote {
+    pub address: u64,
+    pub rkey: Key,
+}
+
+/// Bytes of this process. Without an `lkey` they are copied.
+#[derive(Clone, Copy)]
+pub struct Local {
+    /// May be null for a read or an atomic whose result nobody wants.
+    pub address: *mut u8,
+    pub length: usize,
+    pub lkey: Option<Key>,
+}
+
+impl Local {
+    /// Where a word that was read goes.
+    pub fn word(address: *mut u8) -> Self {
+        Self { address, length: 8, lkey: None }
+    }
+}
+
+/// An operation on an aligned 64-bit word, which gives its value before.
+#[derive(Clone, Copy)]
+pub enum AtomicKind {
+    Add(u64),
+    CompareSwap { expected: u64, new: u64 },
+}
+
+#[derive(Clone, Copy)]
+pub enum Action {
+    Write(Remote),
+    Read(Remote),
+    Atomic(AtomicKind, Remote),
+    /// The rest of the message that was begun last, for a lane's own [`RdmaEp::send_in_place`].
+    Send,
+}
+
+/// Its end is reported as [`Event::Completed`](crate::Event::Completed), with the `token`.
+#[derive(Clone, Copy)]
+pub struct Work {
+    pub action: Action,
+    /// At least one byte.
+    pub local: Local,
+    /// Whether it must wait for all work before it, wherever that goes.
+    pub fenced: bool,
+    pub token: Option<u64>,
+}
+
+/// A lane whose adapter works on the peer's memory with no help from the peer's program.
+///
+/// Work takes effect after earlier work on the same bytes, and before any later message arrives.
+pub trait RdmaEp {
+    /// The [id](super::Adapter::id) of this side's adapter on a rail. The first rail carries
+    /// messages and [`Self::start`]'s work.
+    fn adapter(&self, rail: usize) -> Option<u64>;
+
+    /// The same at the other end of the first rail.
+    fn peer_adapter(&self) -> u64;
+
+    fn has_atomics(&self) -> bool;
+
+    /// Whether a short piece of work would be taken at once.
+    fn is_ready(&self) -> bool;
+
+    /// Starts `work` after all that was sent or started before. If the lane
+    /// [is ready](Self::is_ready), a write of up to [`MAX_COPIED`](super::MAX_COPIED) bytes without
+    /// an `lkey` or a token is through with them when this returns.
+    ///
+    /// # Safety
+    /// The work's local bytes stay valid and registered until it completes or the lane is dropped.
+    /// It has a token, unless it is through with them at once.
+    unsafe fn start(&mut self, work: Work);
+
+    /// Reads `length` bytes from the peer's `source`, in no order with anything else. Each rail
+    /// takes a share by its speed, with the local and the remote key that `keys` gives it. Returns
+    /// how many completions will carry the `token`.
+    ///
+    /// # Safety
+    /// As for [`Self::start`].
+    unsafe fn pull(
+        &mut self,
+        target: *mut u8,
+        source: u64,
+        length: usize,
+        keys: [(Key, Key); MAX_RAILS],
+        token: u64,
+    ) -> u32;
+
+    /// Sends a message whose payload the adapter takes from where it lies, if the lane
+    /// [can](crate::Lane::sends_in_place), [is ready](Self::is_ready) and not in the middle of
+    /// another, and the peer has room for all of it. It so ends even if the peer is stopped.
+    ///
+    /// # Safety
+    /// As for [`Self::start`]. The payload has an `lkey` and more than
+    /// [`MAX_HEADER`](crate::MAX_HEADER) bytes.
+    unsafe fn send_in_place(&mut self, _id: u8, _header: &[u8], _: Local, _token: u64) -> bool {
+        false
+    }
+
+    /// A word of the peer's that can always be read, and holds its [`Self::epoch`] in little-endian.
+    /// The answer shows that all writes before have reached the peer's memory.
+    fn beacon(&self) -> Remote;
+
+    /// A number that changes only at [`Self::next_epoch`], on this or another of the worker's lanes.
+    fn epoch(&self) -> u64;
+
+    fn next_epoch(&self);
+
+    /// Takes the memory of unfinished work away from the adapter, which ends the connection.
+    fn halt(&self);
+}
+
+impl dyn RdmaEp {
+    /// [`RdmaEp::adapter`] of each rail.
+    #[inline(always)]
+    pub fn adapters(&self) -> impl Iterator<Item = u64> {
+        (0..MAX_RAILS).map_while(|rail| self.adapter(rail))
+    }
+}
