@@ -70,6 +70,20 @@ def test_limits_and_slips_are_warnings(tool, net_pair, tmp_path):
     assert "absent" in findings(report, "directories", "warning")
 
 
+def test_rdma_ports_are_network_devices(tool, net):
+    net.configure("mount", "-t", "tmpfs", "none", "/sys/class")
+    for number, state in [(1, "4: ACTIVE"), (2, "1: DOWN")]:
+        port = Path(f"/proc/{net.pid}/root/sys/class/infiniband/mlx5_0/ports/{number}")
+        port.mkdir(parents=True)
+        (port / "state").write_text(f"{state}\n")
+        (port / "link_layer").write_text("InfiniBand\n")
+    report = doctor(net, tool, UCX_NET_DEVICES="mlx5_0:1,mlx5_0:2,mlx5_1:1")
+    assert "tried by mlx5_0:1 (InfiniBand)" in findings(report, "network", "ok")
+    down, absent = findings(report, "network", "warning").splitlines()
+    assert re.match("mlx5_0:2.* is down", down)
+    assert re.match("mlx5_1:1.*did you mean mlx5_0:1", absent)
+
+
 def test_every_bad_value_is_listed(tool, net, tmp_path):
     (tmp_path / "ucx.conf").write_text("\nUCX_RNDV_THRESH=lots\n")
     report = doctor(net, tool, RUCX_TCP_STREAMS='"99')

@@ -213,10 +213,10 @@ impl Tl {
         let is_meant = |word: &str| is_named(word) || self.families.contains(&word);
         match &settings.tls {
             list @ AllowList::Only(_) if self.by_default => {
-                allows(list, |word| is_meant(word) || self.stands_in_for.contains(&word))
+                list.allows(|word| is_meant(word) || self.stands_in_for.contains(&word))
             }
-            list @ AllowList::Only(_) => allows(list, is_named),
-            list => self.by_default && allows(list, is_meant),
+            list @ AllowList::Only(_) => list.allows(is_named),
+            list => self.by_default && list.allows(is_meant),
         }
     }
 }
@@ -244,14 +244,6 @@ pub fn device_name<'a>(
     let resources = resources.iter().filter(|resource| resource.tl == tl);
     let mut devices = resources.flat_map(|resource| &resource.devices);
     devices.clone().find(|device| is_meant(device)).or(devices.next()).map_or("", Device::name)
-}
-
-pub(crate) fn allows(list: &AllowList, is_meant: impl Fn(&str) -> bool) -> bool {
-    match list {
-        AllowList::All => true,
-        AllowList::Only(words) => words.iter().any(|word| is_meant(word)),
-        AllowList::Except(words) => !words.iter().any(|word| is_meant(word)),
-    }
 }
 
 /// Warns of the names in `list` that are not among `present`, with the nearest that is.
@@ -298,7 +290,7 @@ pub fn select(settings: &Settings) -> Result<Vec<Resource>> {
             if devices.is_empty() {
                 continue;
             }
-            devices.retain(|device| allows(list, |word| word == device.name()));
+            devices.retain(|device| list.allows(|word| word == device.name()));
             if !devices.is_empty() {
                 resources.push(Resource { tl: tl.name, devices });
             }

@@ -1,6 +1,6 @@
 //! Checks of the settings and of what the transports need from the machine.
 
-use std::{collections::BTreeMap, fs, net::IpAddr, os::unix::net::UnixListener, process};
+use std::{collections::BTreeMap, fs, os::unix::net::UnixListener, process};
 
 use nix::{
     ifaddrs::getifaddrs,
@@ -70,7 +70,7 @@ pub fn shared_directories(settings: &Settings) -> Vec<Finding> {
     findings.collect()
 }
 
-/// Lists the interfaces that TCP may use. Nothing is sent on them.
+/// Lists the interfaces and RDMA ports that may be used. Nothing is sent on them.
 pub fn network(settings: &Settings) -> Vec<Finding> {
     let finding = |status, detail| Finding::new("network", status, detail);
     let interfaces = match interfaces() {
@@ -81,9 +81,9 @@ pub fn network(settings: &Settings) -> Vec<Finding> {
     if let AllowList::Only(names) = &settings.net_devices {
         for name in names {
             let fault = match interfaces.get(name) {
-                None => "is no network interface here",
+                None => "is no network interface or RDMA port here",
                 Some(interface) if !interface.up => "is down",
-                Some(interface) if interface.addresses.is_empty() => "has no address",
+                Some(interface) if interface.address.is_none() => "has no address",
                 Some(_) => continue,
             };
             let near = suggest(name, interfaces.keys().map(String::as_str));
@@ -96,16 +96,11 @@ pub fn network(settings: &Settings) -> Vec<Finding> {
         findings.push(finding(Status::Warning, "loopback is down".into()).fix("ip link set lo up"));
     }
 
-    let allowed = |name: &String| match &settings.net_devices {
-        AllowList::All => true,
-        AllowList::Only(names) => names.contains(name),
-        AllowList::Except(names) => !names.contains(name),
-    };
     let outward = interfaces.iter().filter(|(_, interface)| interface.up && !interface.loopback);
     let (usable, excluded): (Vec<_>, Vec<_>) = outward
-        .filter_map(|(name, interface)| Some((name, interface.addresses.first()?)))
-        .partition(|(name, _)| allowed(name));
-    let list = |interfaces: &[(&String, &IpAddr)]| {
+        .filter_map(|(name, interface)| Some((name, interface.address.as_ref()?)))
+        .partition(|(name, _)| settings.net_devices.allows(|word| word == *name));
+    let list = |interfaces: &[(&String, &String)]| {
         let shown = interfaces.iter().take(INTERFACES_SHOWN);
         let mut items: Vec<_> =
             shown.map(|(name, address)| format!("{name} ({address})")).collect();
@@ -125,26 +120,43 @@ pub fn network(settings: &Settings) -> Vec<Finding> {
     findings
 }
 
+/// Something that `UCX_NET_DEVICES` can name.
 #[derive(Default)]
 struct Interface {
     up: bool,
     loopback: bool,
-    addresses: Vec<IpAddr>,
+    /// Its first, or the link layer of an RDMA port.
+    address: Option<String>,
 }
 
 fn interfaces() -> nix::Result<BTreeMap<String, Interface>> {
-    let mut interfaces = BTreeMap::<_, Interface>::new();
+    let mut interfaces = BTreeMap::from_iter(rdma_ports());
     for entry in getifaddrs()? {
         let interface = interfaces.entry(entry.interface_name).or_default();
         interface.up = entry.flags.contains(InterfaceFlags::IFF_UP | InterfaceFlags::IFF_RUNNING);
         interface.loopback = entry.flags.contains(InterfaceFlags::IFF_LOOPBACK);
-        let Some(address) = entry.address else {
+        let Some(address) = entry.address.filter(|_| interface.address.is_none()) else {
             continue;
         };
         let v4 = address.as_sockaddr_in().map(|address| address.ip());
         let v6 = address.as_sockaddr_in6().map(|address| address.ip());
-        interface.addresses.extend(v4.map(IpAddr::V4));
-        interface.addresses.extend(v6.filter(|ip| !ip.is_unicast_link_local()).map(IpAddr::V6));
+        let v6 = v6.filter(|ip| !ip.is_unicast_link_local());
+        interface.address = v4.map(|ip| ip.to_string()).or(v6.map(|ip| ip.to_string()));
     }
     Ok(interfaces)
+}
+
+fn rdma_ports() -> impl Iterator<Item = (String, Interface)> {
+    let entries = |directory| fs::read_dir(directory).into_iter().flatten().flatten();
+    entries("/sys/class/infiniband".into()).flat_map(move |device| {
+        entries(device.path().join("ports")).map(move |port| {
+            let read = |file| fs::read_to_string(port.path().join(file)).unwrap_or_default();
+            let name = format!("{}:{}", device.file_name().display(), port.file_name().display());
+            let up = read("state").trim_end().ends_with(": ACTIVE");
+            (
+                name,
+                Interface { up, loopback: false, address: Some(read("link_layer").trim().into()) },
+            )
+        })
+    })
 }

@@ -19,6 +19,17 @@ pub enum AllowList {
     Except(Vec<String>),
 }
 
+impl AllowList {
+    /// Whether it allows the thing for which `is_meant` accepts a word.
+    pub fn allows(&self, is_meant: impl Fn(&str) -> bool) -> bool {
+        match self {
+            Self::All => true,
+            Self::Only(words) => words.iter().any(|word| is_meant(word)),
+            Self::Except(words) => !words.iter().any(|word| is_meant(word)),
+        }
+    }
+}
+
 impl fmt::Display for AllowList {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

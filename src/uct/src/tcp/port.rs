@@ -83,7 +83,7 @@ impl Door {
     pub fn for_handshakes(worker: &Arc<Worker>) -> Result<Self> {
         let all = netif::list()?;
         let is_allowed = |interface: &&Interface| {
-            registry::allows(&worker.settings.net_devices, |word| word == interface.name)
+            worker.settings.net_devices.allows(|word| word == interface.name)
         };
         let allowed: Arc<[_]> = all.iter().filter(is_allowed).cloned().collect();
         Ok(Self::new(worker, if allowed.is_empty() { all.into() } else { allowed }))
