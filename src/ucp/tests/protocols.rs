@@ -5,6 +5,8 @@ use std::{
     cell::RefCell,
     ffi::c_void,
     ptr::{self, NonNull},
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
     time::{Duration, Instant},
 };
 
@@ -225,11 +227,24 @@ impl Side {
         }
     }
 
-    fn die(self) {
-        // Without the forced close, TCP would wait for the other side to read.
+    /// A TCP worker ends only when its peer has read what it sent. The forced close mostly spares
+    /// that, but not on a second connection from when both dialed: then `survivor` has to read.
+    fn die(self, survivor: &Self) {
+        struct Dying(Side);
+        // SAFETY: the two sides share nothing, and only one thread uses each.
+        unsafe impl Send for Dying {}
+
         // SAFETY: the endpoint is open, and not used again.
         unsafe { Endpoint::close(self.peer.as_ref().unwrap().0, true, &Call::PLAIN) };
-        self.worker.destroy();
+        let (dying, (alive, ended)) = (Dying(self), mpsc::channel::<()>());
+        let thread = thread::spawn(move || {
+            let (dying, _alive) = (dying, alive);
+            dying.0.worker.destroy();
+        });
+        while ended.recv_timeout(Duration::from_millis(100)) == Err(RecvTimeoutError::Timeout) {
+            while survivor.worker.progress() > 0 {}
+        }
+        thread.join().unwrap();
     }
 }
 
@@ -242,7 +257,7 @@ fn run(tls: &str, seed: u64) {
     let mut sides = vec![first, second];
     for step in 0..STEPS {
         if dies && step == random(seed, STEPS) as u64 % STEPS {
-            sides.pop().unwrap().die();
+            sides.pop().unwrap().die(&sides[0]);
         }
         let (dice, stalled) = (random(seed, step), random(seed, !(step / 50)) % 4);
         let index = dice % sides.len();
@@ -291,7 +306,7 @@ fn a_flush_of_the_worker_reports_puts_that_died_with_their_target() {
     target.connect(&origin, true);
     origin.start(Kind::Put, 2);
     origin.start(Kind::Get, 2);
-    target.die();
+    target.die(&origin);
     let start = Instant::now();
     while origin.operations[1].status().is_none() {
         origin.worker.progress();
