@@ -50,6 +50,13 @@ OPENMPI4 = Mpi("openmpi4", Path("/usr/bin"), ".openmpi")
 MPICH5 = Mpi("mpich5", CLIENTS / "mpich5/bin")
 MPICH4 = Mpi("mpich4", Path("/usr/bin"), ".mpich")
 MPIS = [OPENMPI5, OPENMPI4, MPICH5, MPICH4]
+# Cases that fail in the MPI itself, on stock UCX too.
+BROKEN = {
+    # MPI_Rput and MPI_Rget look up a key for an address outside the window.
+    OPENMPI4: ["dynamic_window/requests"],
+    # Its unpack callback reports truncation when a fragment ends inside a field.
+    MPICH4: ["packed_structs"],
+}
 
 
 @dataclass(frozen=True)

@@ -7,19 +7,12 @@ from pathlib import Path
 import pytest
 
 from harness import require
-from harness.mpi import MPICH4, MPICH5, MPIS, OPENMPI4, OPENMPI5, Launcher
+from harness.mpi import BROKEN, MPICH4, MPICH5, MPIS, OPENMPI4, OPENMPI5, Launcher
 from harness.traffic import TCP, TRANSPORTS
 
 pytestmark = pytest.mark.client
 PROGRAMS = Path(__file__).with_name("programs")
 
-# Cases that fail in the MPI itself, on stock UCX too.
-BROKEN = {
-    # MPI_Rput and MPI_Rget look up a key for an address outside the window.
-    OPENMPI4: ["dynamic_window/requests"],
-    # Its unpack callback reports truncation when a fragment ends inside a field.
-    MPICH4: ["packed_structs"],
-}
 BROKEN_ON_STOCK = {
     # An any-source receive hangs if its callback runs inside ucp_tag_recv_nbx.
     MPICH5: ["any_source_keeps_order"],

@@ -306,3 +306,39 @@ CASE(low_memlock_limit_is_named, rc)
     CHECKF(strstr(text, "ulimit -l") && strstr(text, "64 KiB"), "the log has: %s", text);
     CHECK(ep_uses(ep, "tcp"));
 }
+
+CASE(flushed_sends_outlive_the_sender, rc, soak)
+{
+    enum { MESSAGES = 40 };
+    /* By the endpoint's flush and by the worker's, of inline sends and of copied ones. */
+    for (int round = 0; round < 4; round++) {
+        struct peer peer = peer_fork();
+        if (peer.is_parent) {
+            setenv("UCX_NET_DEVICES", option("peer_devices", "all"), 1);
+        }
+        struct node node = node_open(UCP_FEATURE_TAG);
+        ucp_ep_h ep = ep_open_to_peer(node.worker, &peer, NULL);
+        for (ucp_tag_t tag = 0; tag < MESSAGES; tag++) {
+            size_t length = round < 2 ? 8 : 6 * KIB;
+            peer.is_parent ? send_pattern(ep, length, tag) : recv_pattern(node.worker, length, tag);
+        }
+        if (peer.is_parent) {
+            CHECK_OK(round % 2 ? ep_flush(ep) : WAIT(ucp_worker_flush_nbx(node.worker, NO_PARAM)));
+            _exit(0);
+        }
+        ep_close(ep, UCP_EP_CLOSE_FLAG_FORCE);
+        node_close(&node);
+    }
+}
+
+CASE(transport_is_named)
+{
+    pair_open(UCP_FEATURE_TAG);
+    pair_warm_up();
+    if (origin) {
+        bool is_dc = ep_uses(origin->ep, "dc_mlx5");
+        CHECK(is_dc != ep_uses(origin->ep, "rc_verbs"));
+        printf("it uses %s\n", is_dc ? "dc_mlx5" : "rc_verbs");
+    }
+    pair_close();
+}

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +15,7 @@ from harness.cases import build_cases
 from harness.mpi import Launcher, Mpi
 from rdma.batch import Fabric, Job
 
+_CONFORMANCE = REPO / "src/uct/src/conformance"
 #: Emulation is some twenty times slower, and the machine may be busy too.
 _DEADLINE = 120
 #: Pinning the usual number of buffers would take the guest longer than most tests do.
@@ -31,6 +34,28 @@ class Link:
 
 RC, UD, LOSSY_UD = Link("rc"), Link("ud"), Link("ud", lossy=True)
 LINKS = {str(link): link for link in (RC, UD, LOSSY_UD)}
+#: Soft-RoCE lacks it.
+DC = Link("dc")
+
+#: These count on TCP's name or its resets, or are too long for an emulated machine.
+NOT_ON_RDMA = {
+    "endpoint_transports",
+    "idle_worker_uses_no_cpu",
+    "peer_dies",
+    "over_4_gib",
+    "hundred_thousand_round_trips",
+}
+
+
+def rust_tests(transport: str) -> Iterator[str]:
+    """Read from the source, so that collecting builds nothing."""
+    source = _CONFORMANCE.with_suffix(".rs").read_text()
+    if own := re.search(rf"^suite!\({transport}, \w+,([\w\s]*)\)", source, re.MULTILINE):
+        common = re.findall(r"suite!\(@tests \$transport,([\w\s]*)", source)[0]
+        yield from (f"conformance::{transport}::{name}" for name in f"{common} {own[1]}".split())
+    for module in sorted(_CONFORMANCE.glob(f"{transport}_*.rs")):
+        for name in re.findall(r"^#\[test\]\nfn (\w+)", module.read_text(), re.MULTILINE):
+            yield f"conformance::{module.stem}::{name}"
 
 
 @dataclass

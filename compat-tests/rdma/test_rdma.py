@@ -6,22 +6,21 @@ links as labels: `CASE(name, rc, ud, lossy_ud)`.
 
 import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
 
-from harness import REPO, Library
+from harness import Library
 from harness.cases import read_cases
 from harness.mpi import MPICH5, OPENMPI5
 from rdma.batch import SOFT_ROCE, Fabric, Job, run_jobs
-from rdma.jobs import LINKS, LOSSY_UD, RC, UD, Jobs
+from rdma.jobs import LINKS, LOSSY_UD, NOT_ON_RDMA, RC, UD, Jobs, rust_tests
 
 HERE = Path(__file__).parent
 UCP = HERE.parent / "ucp"
 MPI = HERE.parent / "mpi/programs"
-CONFORMANCE = REPO / "src/uct/src/conformance"
 SOAK = [pytest.mark.soak]
 
 
@@ -36,17 +35,6 @@ class Check:
 
 def check(name, make, *, pattern="", packets=0, marks=()):
     return pytest.param(Check(make, pattern, packets), id=name, marks=marks)
-
-
-def rust_tests(transport: str) -> Iterator[str]:
-    """Read from the source, so that collecting builds nothing."""
-    source = CONFORMANCE.with_suffix(".rs").read_text()
-    if own := re.search(rf"^suite!\({transport}, \w+,([\w\s]*)\)", source, re.MULTILINE):
-        common = re.findall(r"suite!\(@tests \$transport,([\w\s]*)", source)[0]
-        yield from (f"conformance::{transport}::{name}" for name in f"{common} {own[1]}".split())
-    for module in sorted(CONFORMANCE.glob(f"{transport}_*.rs")):
-        for name in re.findall(r"^#\[test\]\nfn (\w+)", module.read_text(), re.MULTILINE):
-            yield f"conformance::{module.stem}::{name}"
 
 
 def conformance():
@@ -120,16 +108,6 @@ def listeners():
     options = ["link=client_tcp", "rounds=1"]
     source = UCP / "tag_random.c"
     yield c_case(RC, source, "both_directions", *options, suffix="-rdmacm", how=Jobs.rdmacm_case)
-
-
-#: These count on TCP's name or its resets, or are too long for an emulated machine.
-NOT_ON_RDMA = {
-    "endpoint_transports",
-    "idle_worker_uses_no_cpu",
-    "peer_dies",
-    "over_4_gib",
-    "hundred_thousand_round_trips",
-}
 
 
 def ucp_cases():

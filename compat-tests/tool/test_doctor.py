@@ -31,12 +31,12 @@ def test_a_healthy_machine(tool, net_pair):
     assert report["ok"]
     for name in ["self", "posix", "sysv", "cma", "tcp"]:
         assert findings(report, name, "usable")
-    for name in ["knem", "xpmem", "dc", "ugni"]:
+    for name in ["knem", "xpmem", "ugni"]:
         assert "not in this rucx" in findings(report, name, "unavailable")
     for name, device in [("cuda", "/dev/nvidiactl"), ("rocm", "/dev/kfd")]:
         assert Path(device).exists() or "none is here" in findings(report, name, "unavailable")
     if not list(Path("/sys/class/infiniband").glob("*")):
-        for name in ["rc", "ud", "rdmacm"]:
+        for name in ["rc", "dc", "ud", "rdmacm"]:
             assert "needs an RDMA adapter" in findings(report, name, "unavailable")
     assert "local peers use tcp" in findings(report, "selection", "ok")
     assert f"veth0 ({net.address})" in findings(report, "network", "ok")

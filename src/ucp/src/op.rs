@@ -38,6 +38,8 @@ pub(crate) enum OpKind {
         writes: u64,
         barrier: bool,
     },
+    /// A flush that waits only for the peer's adapter to have the link's messages.
+    Receipt,
 }
 
 impl OpKind {

@@ -1,5 +1,6 @@
 //! What every transport must do, checked on each through [`Port`](crate::Port), [`Iface`] and [`Ep`].
 
+mod dc_sharing;
 mod memory;
 mod rig;
 mod ud_faults;
@@ -47,7 +48,11 @@ suite!(cma, Cma, both_ends_send loss_follows_the_last_message an_offer_is_cancel
 suite!(rc, Rc, both_ends_send loss_follows_the_last_message
     memory_is_written_and_read_with_and_without_copies atomics_keep_their_order
     a_message_sent_in_place_keeps_its_turn every_rail_reads_a_share
-    a_refused_access_fails_both_ends);
+    a_refused_access_fails_both_ends a_close_in_the_middle_of_a_segment_costs_no_buffer);
+suite!(dc, Dc, both_ends_send loss_follows_the_last_message
+    memory_is_written_and_read_with_and_without_copies atomics_keep_their_order
+    a_message_sent_in_place_keeps_its_turn every_rail_reads_a_share
+    a_refused_access_fails_both_ends a_close_in_the_middle_of_a_segment_costs_no_buffer);
 suite!(tcp4, Tcp4, both_ends_send loss_follows_the_last_message);
 suite!(tcp6, Tcp6, both_ends_send loss_follows_the_last_message);
 suite!(ud, Ud, both_ends_send loss_follows_the_last_message);
@@ -156,7 +161,7 @@ fn room_wakes_a_blocked_sender(mut rig: Rig) {
         // The departure of what is staged would wake it too.
         until("all that was taken has left", || rig.lane().flush());
     }
-    if rig.transport == Transport::Rc {
+    if rig.transport.speaks_rc() {
         await_confirmations(&mut rig);
     }
     rig.nodes[0].worker.waker.as_ref().unwrap().clear();

@@ -18,6 +18,12 @@ impl Fabrics {
         self.ib.rc_alone()
     }
 
+    /// The cookies of the connections that are not
+    /// [acknowledged](crate::rdma::RdmaEp::is_acknowledged).
+    pub fn unacknowledged(&self) -> Vec<u64> {
+        self.ib.rc.as_ref().map_or_else(Vec::new, |rc| rc.unacknowledged())
+    }
+
     /// Turns readable at a completion after [`Iface::arm`]. Present if a transport that has such a
     /// descriptor is open and the worker may sleep.
     pub fn event_fd(&self) -> Option<BorrowedFd<'_>> {

@@ -129,7 +129,14 @@ pub static RC_VERBS: Tl = Tl {
     aliases: &["rc", "rc_v"],
     families: &["ib"],
     stands_in_for: &["rc_x", "rc_mlx5", "dc", "dc_x", "dc_mlx5"],
-    ..Tl::new("rc_verbs", 4, ib::query_devices, ib::rc::open)
+    ..Tl::new("rc_verbs", 4, ib::query_devices, ib::rc::open::<ib::rc::RcVerbsIface>)
+};
+
+pub static DC_MLX5: Tl = Tl {
+    by_default: false,
+    aliases: &["dc", "dc_x"],
+    families: &["ib"],
+    ..Tl::new("dc_mlx5", 14, ib::rc::query_dc_devices, ib::rc::open::<ib::rc::DcIface>)
 };
 
 pub static TCP: Tl =
@@ -143,7 +150,8 @@ pub static UD_VERBS: Tl = Tl {
 };
 
 /// Fastest first, which is the order in which a peer is tried.
-pub static TRANSPORTS: [&Tl; 7] = [&SELF, &POSIX, &SYSV, &CMA, &RC_VERBS, &UD_VERBS, &TCP];
+pub static TRANSPORTS: [&Tl; 8] =
+    [&SELF, &POSIX, &SYSV, &CMA, &DC_MLX5, &RC_VERBS, &UD_VERBS, &TCP];
 
 const fn gpu_tl(
     name: &'static str,

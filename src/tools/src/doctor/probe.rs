@@ -85,13 +85,17 @@ struct Greeting {
     pid_at: usize,
 }
 
+pub fn is_verbs(tls: &str) -> bool {
+    matches!(tls, "rc_verbs" | "dc_mlx5" | "ud_verbs")
+}
+
 /// Runs a trial on this host, with `tls` as `UCX_TLS` or else with the user's own.
 pub fn trial(installation: &Installation, mode: Mode, tls: Option<&str>) -> Result<Outcome> {
     let start = |socket: UnixStream| {
         let mut command = Command::new(&installation.program);
         command.arg("probe").arg(format!("{mode:?}").to_lowercase());
         // RDMA ports are tried as the user's settings choose them.
-        if !tls.is_some_and(|tls| tls.ends_with("_verbs")) {
+        if !tls.is_some_and(is_verbs) {
             command.env("UCX_NET_DEVICES", "lo");
         }
         command.envs([

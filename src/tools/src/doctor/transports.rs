@@ -26,7 +26,6 @@ enum Absent {
 const ABSENT: &[(&str, Absent)] = &[
     ("knem", Absent::Replaced("cma")),
     ("xpmem", Absent::Replaced("cma")),
-    ("dc", Absent::Replaced("rc")),
     ("srd", Absent::Drives("an EFA adapter", Some("/sys/module/efa"))),
     ("gga", Absent::Drives("a BlueField adapter", None)),
     ("gdr_copy", Absent::Drives("a GDRCopy driver", Some("/dev/gdrdrv"))),
@@ -43,13 +42,19 @@ pub fn try_all(installation: &Installation, settings: &Settings) -> Vec<Finding>
         ("cma", "posix,cma", Mode::Attach, "between two processes that can read each other"),
         ("tcp", "tcp", Mode::Pair, "between two processes on loopback"),
         ("rc", "rc_verbs", Mode::Pair, "between two processes through the adapter"),
+        ("dc", "dc_mlx5", Mode::Pair, "between two processes through the adapter"),
         ("ud", "ud_verbs", Mode::Pair, "between two processes through the adapter"),
     ];
     let tried = trials.into_iter().map(|(name, tls, mode, place)| {
-        if let Some(finding) = tls.ends_with("_verbs").then(|| without_adapter(name)).flatten() {
+        if let Some(finding) = probe::is_verbs(tls).then(|| without_adapter(name)).flatten() {
             return finding;
         }
-        match probe::trial(installation, mode, Some(tls)).map(|outcome| outcome.denial) {
+        let outcome = probe::trial(installation, mode, Some(tls));
+        let stood_in = |outcome: &probe::Outcome| outcome.transports.iter().all(|own| own != tls);
+        if name == "dc" && outcome.as_ref().is_ok_and(stood_in) {
+            return without_dc();
+        }
+        match outcome.map(|outcome| outcome.denial) {
             Ok(None) => {
                 let (small, large) = (SIZES[0], SIZES[1] >> 20);
                 Finding::new(name, Status::Usable, format!("{small} B and {large} MiB {place}"))
@@ -81,6 +86,17 @@ fn without_adapter(name: &'static str) -> Option<Finding> {
                 .fix("modprobe ib_uverbs (Docker: --device /dev/infiniband --ulimit memlock=-1)"),
         ),
     }
+}
+
+fn without_dc() -> Finding {
+    // SAFETY: the library's constructors have no conditions.
+    let (cause, fix) = match unsafe { libloading::Library::new("libmlx5.so.1") } {
+        Ok(_) => ("no selected adapter has it", "UCX_TLS=dc UCX_LOG_LEVEL=diag tells why"),
+        Err(_) => {
+            ("libmlx5.so.1 is missing", "install rdma-core's providers, if the adapter is mlx5")
+        }
+    };
+    Finding::new("dc", Status::Unavailable, format!("{cause}; rc does its work")).fix(fix)
 }
 
 fn rdmacm() -> Finding {

@@ -225,6 +225,12 @@ impl Core {
             unreported |= ops().any(Op::is_unwatched_read);
             unreported &= !ops().any(|op| matches!(op.kind, OpKind::Flush { barrier: false, .. }));
             for op in self.ops.keys_where(|op| op.link == key) {
+                // A flush of messages alone does not need the peer to have stayed for it.
+                if self.ops.get(op).is_some_and(|op| matches!(op.kind, OpKind::Receipt)) {
+                    let is_forgiven = !link.watched || status == Status::CONNECTION_RESET;
+                    self.end_op(op, if is_forgiven { Status::OK } else { status });
+                    continue;
+                }
                 failed += usize::from(
                     self.ops.get(op).is_some_and(|op| op.request.is_some() && op.ep != EpKey::NONE),
                 );

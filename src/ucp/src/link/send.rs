@@ -388,7 +388,7 @@ impl Core {
                     return Some(Outgoing::bare(message));
                 }
                 Entry::Mark(ep, request) if link.unflushed => link.staged.push((ep, request)),
-                Entry::Mark(_, request) => self.completions.finish(request, Status::OK),
+                Entry::Mark(ep, request) => self.await_receipt(key, ep, request),
                 Entry::Local(_, request, access) => {
                     link.rma.held_back -= 1;
                     self.completions.finish(request, access());

@@ -163,7 +163,7 @@ impl Core {
     }
 
     /// Finishes `request` when all that was posted on the link has left, and its remote accesses
-    /// have taken effect. Without such accesses the peer need not answer, or even be there.
+    /// have taken effect. Without such accesses the peer's program need not answer.
     pub(crate) fn flush_link(&mut self, key: LinkKey, ep: EpKey, request: Request) {
         fence(SeqCst);
         request.keep_behind_others();
@@ -191,12 +191,27 @@ impl Core {
                 ),
             }
         } else if link.is_drained() {
-            return self.completions.finish(request, Status::OK);
+            return self.await_receipt(key, ep, request);
         } else {
             Entry::Mark(ep, request)
         };
         self.post(key, entry);
         self.push_out(key);
+    }
+
+    /// Finishes `request` once the messages that have left would survive this process's exit. Those
+    /// that an adapter has yet to deliver would not.
+    pub(crate) fn await_receipt(&mut self, key: LinkKey, ep: EpKey, request: Request) {
+        if self
+            .links
+            .get(key)
+            .and_then(|link| link.rdma())
+            .is_none_or(|lane| lane.is_acknowledged())
+        {
+            return self.completions.finish(request, Status::OK);
+        }
+        let op = self.begin_op(key, ep, Some(request), OpKind::Receipt);
+        self.flush_by_adapter(key, op).into_iter().for_each(|work| self.start_work(key, work));
     }
 
     /// The answer to a flush has come. Returns the status for its request.
@@ -265,7 +280,10 @@ impl Worker {
             let is_only_busy = |key: &&LinkKey| {
                 core.links.get(**key).is_some_and(|link| !link.rma.listed && !link.is_idle_dial())
             };
-            let others = core.backlog.iter().chain(&core.dialing).filter(is_only_busy);
+            let sending = state.ifaces.fabrics.unacknowledged().into_iter().map(LinkKey::from_bits);
+            let sending = Vec::from_iter(sending);
+            let others =
+                core.backlog.iter().chain(&core.dialing).chain(&sending).filter(is_only_busy);
             for key in core.unconfirmed.iter().chain(others).copied().collect::<Vec<_>>() {
                 core.flush_link(key, EpKey::NONE, request.share());
             }

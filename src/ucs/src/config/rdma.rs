@@ -39,6 +39,7 @@ pub struct RdmaSettings {
     /// `None` never gives up.
     pub rc_timeout: Option<Duration>,
     pub rc_retry_count: u8,
+    pub dc_initiators: u32,
     /// Always finite.
     pub ud_timeout: Duration,
     /// The preferred first.
@@ -67,6 +68,7 @@ impl Default for RdmaSettings {
             tx_queue_len: 256,
             rc_timeout: Some(SECOND),
             rc_retry_count: 6,
+            dc_initiators: 32,
             ud_timeout: Duration::from_secs(30),
             managers: vec![Manager::Rdmacm, Manager::Tcp],
             keepalive_interval: Some(KEEPALIVE),
@@ -190,6 +192,13 @@ pub(super) const RC_RETRY_COUNT: Setting = setting(
     "6",
     "How often it sends again before the peer is lost. Soft-RoCE takes 7 for no limit.",
     |s, text| byte(text, 7).map(|count| set(&mut s.rdma.rc_retry_count, count)),
+);
+
+pub(super) const DC_NUM_DCI: Setting = setting(
+    "UCX_DC_MLX5_NUM_DCI",
+    "32",
+    "The most DC initiators of a worker on one port, and so the peers that it sends to at once.",
+    |s, text| number(text, 1..=1024).map(|count| set(&mut s.rdma.dc_initiators, count)),
 );
 
 pub(super) const UD_TIMEOUT: Setting = setting(

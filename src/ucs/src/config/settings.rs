@@ -156,6 +156,7 @@ pub(super) static TABLE: &[Setting] = &[
     rdma::TX_QUEUE_LEN,
     rdma::RC_TIMEOUT,
     rdma::RC_RETRY_COUNT,
+    rdma::DC_NUM_DCI,
     rdma::UD_TIMEOUT,
     rdma::SOCKADDR_TLS_PRIORITY,
     rdma::KEEPALIVE_INTERVAL,

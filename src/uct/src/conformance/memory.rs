@@ -8,6 +8,7 @@ use super::rig::{Rig, pattern, until};
 use crate::rdma::{
     Action, AtomicKind, Local, MAX_COPIED, MAX_RAILS, RdmaEp, Registration, Remote, Work, access,
 };
+use crate::{Ep, Sent};
 
 fn lane(rig: &mut Rig, node: usize) -> &mut (dyn RdmaEp + 'static) {
     rig.nodes[node].lane.as_mut().unwrap().rdma_mut().expect("it has no adapter")
@@ -148,4 +149,24 @@ pub fn a_refused_access_fails_both_ends(rig: Rig) {
         std::thread::sleep(Duration::from_millis(10));
         rig.receiver().poll().lost.is_some()
     });
+}
+
+/// Its receives are used up several times over, if each close takes one.
+pub fn a_close_in_the_middle_of_a_segment_costs_no_buffer(rig: Rig) {
+    let rig = &mut Rig::connect(rig.transport, &[("IB_RX_QUEUE_LEN", "16")]).unwrap();
+    let bytes = pattern(4, MAX_COPIED);
+    for _ in 0..48 {
+        rig.send(1, &[], &mut &bytes[..]);
+        rig.expect(&[(1, bytes.clone())]);
+        while rig.lane().send(1, &[], &mut &bytes[..]) == Sent::Done {}
+        rig.nodes[0].poll();
+        for node in [1, 0] {
+            let (lane, mut word) = (lane(rig, node), [0; 8]);
+            let (action, local) = (Action::Read(lane.beacon()), Local::word(word.as_mut_ptr()));
+            // SAFETY: the word outlives the halt.
+            unsafe { lane.start(Work { action, local, fenced: false, token: Some(0) }) };
+            lane.halt();
+        }
+        rig.join();
+    }
 }

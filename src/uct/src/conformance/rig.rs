@@ -31,6 +31,7 @@ pub enum Transport {
     Sysv,
     Cma,
     Rc,
+    Dc,
     Tcp4,
     Tcp6,
     Ud,
@@ -42,7 +43,11 @@ impl Transport {
     }
 
     pub fn is_verbs(self) -> bool {
-        matches!(self, Self::Rc | Self::Ud)
+        self.speaks_rc() || self == Self::Ud
+    }
+
+    pub fn speaks_rc(self) -> bool {
+        matches!(self, Self::Rc | Self::Dc)
     }
 
     /// Whether a message takes time to arrive, and so may be staged or wake its receiver late.
@@ -177,8 +182,21 @@ impl Node {
     /// `None` if this machine lacks the transport. Of the RDMA ports that `TEST_RDMA_PORTS` may list,
     /// it takes number `side`.
     pub fn new(transport: Transport, side: usize, settings: &[(&str, &str)]) -> Option<Self> {
+        Self::open(transport, side, settings, true)
+    }
+
+    pub fn open(
+        transport: Transport,
+        side: usize,
+        settings: &[(&str, &str)],
+        sleeps: bool,
+    ) -> Option<Self> {
         if transport.is_verbs() && crate::ib::query_devices().unwrap_or_default().is_empty() {
             skip("this machine has no active RDMA port");
+            return None;
+        }
+        if transport == Transport::Dc && (registry::DC_MLX5.query_devices)().unwrap().is_empty() {
+            skip("no RDMA port has DC");
             return None;
         }
         let ports = std::env::var("TEST_RDMA_PORTS").unwrap_or("all".into());
@@ -189,6 +207,7 @@ impl Node {
             Transport::Sysv => "sysv",
             Transport::Cma => "posix,cma",
             Transport::Rc => "rc_verbs",
+            Transport::Dc => "\\dc_mlx5",
             Transport::Tcp4 | Transport::Tcp6 => "tcp",
             Transport::Ud => "ud_verbs",
         };
@@ -200,14 +219,14 @@ impl Node {
             // Keeps a full lane small.
             ("TCP_SNDBUF", "128K"),
             ("TCP_RCVBUF", "128K"),
-            ("IB_RX_QUEUE_LEN", if transport == Transport::Rc { "256" } else { "auto" }),
+            ("IB_RX_QUEUE_LEN", if transport.speaks_rc() { "256" } else { "auto" }),
         ]
         .iter()
         .chain(settings)
         {
             config.modify(name, value).unwrap();
         }
-        let worker = Worker::new(Arc::new(config.settings().clone()), true).unwrap();
+        let worker = Worker::new(Arc::new(config.settings().clone()), sleeps).unwrap();
         let (mut ifaces, ipv6) = (Ifaces::new(&worker).unwrap(), transport == Transport::Tcp6);
         let mut adapters = Vec::new();
         for mut resource in registry::select(&worker.settings).unwrap() {
@@ -288,10 +307,19 @@ impl Rig {
         let nodes =
             (0..count).map(|side| Node::new(transport, side, settings)).collect::<Option<_>>()?;
         let mut rig = Self { transport, nodes };
-        let peer = rig.receiver().peer();
-        let connection = dial(&rig.nodes[0], peer).unwrap();
-        rig.nodes[0].attach(connection);
-        if let [dialer, acceptor] = &mut rig.nodes[..] {
+        rig.join();
+        if let Lane::Tcp(lane) = rig.lane() {
+            assert_eq!(lane.local_ip().unwrap().is_ipv6(), transport == Transport::Tcp6);
+        }
+        Some(rig)
+    }
+
+    /// Gives the nodes a new connection, in place of any that they have.
+    pub fn join(&mut self) {
+        let peer = self.receiver().peer();
+        let connection = dial(&self.nodes[0], peer).unwrap();
+        self.nodes[0].attach(connection);
+        if let [dialer, acceptor] = &mut self.nodes[..] {
             let Some(Notice::Accepted { peer, purpose, connection }) =
                 acceptor.worker.take_mail(DEADLINE).pop()
             else {
@@ -300,10 +328,6 @@ impl Rig {
             assert_eq!((peer, purpose), (dialer.worker.identity.id, Purpose::Private(7)));
             acceptor.attach(connection);
         }
-        if let Lane::Tcp(lane) = rig.lane() {
-            assert_eq!(lane.local_ip().unwrap().is_ipv6(), transport == Transport::Tcp6);
-        }
-        Some(rig)
     }
 
     pub fn lane(&mut self) -> &mut Lane {

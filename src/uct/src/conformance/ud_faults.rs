@@ -6,7 +6,7 @@ use ucs::Status;
 
 use super::{
     fill, resume,
-    rig::{DEADLINE, Rig, Transport, dial, pattern, until},
+    rig::{DEADLINE, Node, Rig, Transport, dial, pattern, until},
 };
 use crate::{Ep, Lane, Notice, Sent};
 
@@ -68,4 +68,25 @@ fn one_queue_pair_serves_many_connections() {
     drop(connections);
     rig.send(1, b"still up", &mut &[][..]);
     rig.expect(&[(1, b"still up".to_vec())]);
+}
+
+#[test]
+fn a_route_ends_with_its_last_connection() {
+    let Some(mut rig) = Rig::connect(Transport::Ud, &[]) else { return };
+    let routes = |rig: &mut Rig| match rig.lane() {
+        Lane::Ud(lane) => lane.count_routes(),
+        _ => panic!("it is not of UD"),
+    };
+    // The rig's own peer is on the second port.
+    let other = Node::new(Transport::Ud, 0, &[]).unwrap();
+    let connection = dial(&rig.nodes[0], other.peer()).unwrap();
+    let is_elsewhere = other.adapters[0].id() != rig.receiver().adapters[0].id();
+    assert!(routes(&mut rig) > usize::from(is_elsewhere));
+    drop((connection, other));
+    // Only a later send's completion shows that the handle is no longer in use.
+    until("the route is freed", || {
+        rig.send(1, b"on", &mut &[][..]);
+        rig.expect(&[(1, b"on".to_vec())]);
+        routes(&mut rig) == 1
+    });
 }

@@ -1,4 +1,4 @@
-//! Has the C compiler check [`sys`](super::sys) against the header of libibverbs.
+//! Has the C compiler check [`sys`](super::sys) against the headers of libibverbs and libmlx5.
 
 use std::{
     fmt::Write as _,
@@ -7,21 +7,26 @@ use std::{
     process::{Command, Stdio},
 };
 
-use super::sys::*;
+use super::{mlx5::sys as dv, sys::*};
 
-fn claims() -> Vec<(String, usize)> {
-    let mut claims = Vec::new();
-    macro_rules! layout {
-        ($($rust:ident $c:ident $($whole:literal)? { $($field:ident)* })*) => {$(
+/// The offset of each field, and with `"sizeof"` the size.
+macro_rules! layout {
+    ($($rust:ident $c:ident $($whole:literal)? { $($field:ident)* })*) => {{
+        let mut claims = Vec::new();
+        $(
             let c = concat!("struct ", stringify!($c));
             $(claims.push((format!("{}({c})", $whole), size_of::<$rust>()));)?
             $(claims.push((
                 format!("offsetof({c}, {})", stringify!($field)),
                 offset_of!($rust, $field),
             ));)*
-        )*};
-    }
-    layout! {
+        )*
+        claims
+    }};
+}
+
+fn claims() -> Vec<(String, usize)> {
+    let mut claims = layout! {
         DeviceAttr ibv_device_attr "sizeof" { node_guid max_qp max_qp_wr max_sge max_cqe
             max_qp_rd_atom max_qp_init_rd_atom atomic_cap max_srq max_srq_wr phys_port_cnt }
         PortAttr ibv_port_attr { state active_mtu gid_tbl_len max_msg_sz pkey_tbl_len lid
@@ -42,11 +47,11 @@ fn claims() -> Vec<(String, usize)> {
         RecvWr ibv_recv_wr "sizeof" { wr_id next sg_list num_sge }
         SendWr ibv_send_wr "sizeof" { wr_id next sg_list num_sge opcode send_flags imm_data wr }
         Device ibv_device { transport_type name ibdev_path }
-        Context ibv_context { cmd_fd async_fd }
+        Context ibv_context { device cmd_fd async_fd }
         Mr ibv_mr { lkey rkey }
         Qp ibv_qp { qp_num }
         Channel ibv_comp_channel { fd }
-    }
+    };
     let target = offset_of!(SendWr, wr);
     let nested = [
         ("srq_init_attr, attr.max_wr", offset_of!(SrqInitAttr, max_wr)),
@@ -91,5 +96,31 @@ pub(super) fn check(header: &str, claims: Vec<(String, usize)>) -> bool {
 fn the_bindings_agree_with_the_header() {
     if check("infiniband/verbs.h", claims()) {
         Library::get().expect("the library has every function");
+    }
+}
+
+#[test]
+fn the_direct_bindings_agree_with_the_header() {
+    use dv::{DataBuf, DvQpEx, DvQpInitAttr, QpEx, QpInitAttrEx};
+    let mut claims = layout! {
+        QpInitAttrEx ibv_qp_init_attr_ex "sizeof" { send_cq recv_cq srq cap qp_type comp_mask pd
+            send_ops_flags }
+        DvQpInitAttr mlx5dv_qp_init_attr "sizeof" { comp_mask }
+        DataBuf ibv_data_buf "sizeof" { addr length }
+        QpEx ibv_qp_ex { wr_id wr_flags wr_atomic_cmp_swp wr_atomic_fetch_add wr_rdma_read
+            wr_rdma_write wr_send_imm wr_set_inline_data_list wr_set_sge_list wr_start wr_complete }
+        DvQpEx mlx5dv_qp_ex { wr_set_dc_addr }
+    };
+    let nested = |field| format!("offsetof(struct mlx5dv_qp_init_attr, dc_init_attr.{field})");
+    claims.extend([
+        (nested("dc_type"), offset_of!(DvQpInitAttr, dc_type)),
+        (nested("dct_access_key"), offset_of!(DvQpInitAttr, dct_access_key)),
+        ("MLX5DV_DCTYPE_DCT".into(), dv::DCTYPE_DCT as usize),
+        ("MLX5DV_DCTYPE_DCI".into(), dv::DCTYPE_DCI as usize),
+        ("MLX5DV_QP_INIT_ATTR_MASK_DC".into(), dv::QP_INIT_ATTR_MASK_DC as usize),
+    ]);
+    if check("infiniband/mlx5dv.h", claims) {
+        dv::Library::get().expect("the library has every function");
+        assert!(Library::get().unwrap().qp_to_qp_ex.is_some());
     }
 }

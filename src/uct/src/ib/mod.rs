@@ -8,6 +8,7 @@ mod iface;
 #[cfg(all(test, not(loom)))]
 mod layout_tests;
 mod md;
+mod mlx5;
 mod path;
 mod pool;
 mod queues;

@@ -46,6 +46,10 @@ impl Cq {
         context.pinning("creating a completion queue", create)
     }
 
+    pub(super) fn raw(&self) -> *mut sys::Cq {
+        self.handle.raw()
+    }
+
     /// Fills the start of `completions`, and tells how many there were.
     #[inline(always)]
     pub fn poll(&self, completions: &mut [Wc]) -> usize {
@@ -110,6 +114,10 @@ impl Srq {
         Ok(Arc::new(Self { handle, post, _context: context.clone() }))
     }
 
+    pub(super) fn raw(&self) -> *mut sys::Srq {
+        self.handle.raw()
+    }
+
     /// # Safety
     /// The chain from `first` is valid, and its buffers are the adapter's until they complete.
     #[inline(always)]
@@ -150,27 +158,40 @@ impl Qp {
             };
             // SAFETY: the pair holds the queues that it is made from.
             match unsafe {
-                Owned::new(
-                    (library.create_qp)(context.pd.raw(), &raw mut attributes),
-                    library.destroy_qp,
-                )
+                let raw = (library.create_qp)(context.pd.raw(), &raw mut attributes);
+                Self::made(raw, cq, srq, attributes.cap)
             } {
-                Ok(handle) => {
-                    return Ok(Self {
-                        // SAFETY: the pair exists.
-                        number: unsafe { (*handle.raw()).qp_num },
-                        handle,
-                        post_send: context.table().post_send,
-                        capacity: attributes.cap,
-                        cq: cq.clone(),
-                        _srq: srq.cloned(),
-                    });
-                }
+                Ok(qp) => return Ok(qp),
                 Err(_) if wanted.max_inline_data > 0 => wanted.max_inline_data /= 2,
                 Err(error) => return Err(error),
             }
         };
         context.pinning("creating a queue pair", || create(wanted))
+    }
+
+    /// # Safety
+    /// `raw` is what a call that makes a pair of these queues has just returned.
+    pub(super) unsafe fn made(
+        raw: *mut sys::Qp,
+        cq: &Arc<Cq>,
+        srq: Option<&Arc<Srq>>,
+        capacity: sys::QpCap,
+    ) -> io::Result<Self> {
+        // SAFETY: as the caller vouches.
+        unsafe {
+            Ok(Self {
+                handle: Owned::new(raw, cq.context.library.destroy_qp)?,
+                number: (*raw).qp_num,
+                post_send: cq.context.table().post_send,
+                capacity,
+                cq: cq.clone(),
+                _srq: srq.cloned(),
+            })
+        }
+    }
+
+    pub(super) fn raw(&self) -> *mut sys::Qp {
+        self.handle.raw()
     }
 
     /// Moves to `state`, and sets the `attributes` that `mask` names.

@@ -28,6 +28,7 @@ macro_rules! plain {
         }
     )*};
 }
+pub(super) use plain;
 
 plain! {
     pub struct DeviceAttr {
@@ -264,7 +265,8 @@ pub type Post<Queue, Wr> = unsafe extern "C" fn(*mut Queue, *mut Wr, *mut *mut W
 /// The calls of the data path are in each context's own table, not among the library's symbols.
 #[repr(C)]
 pub struct Context {
-    _device_and_ops: [usize; 12],
+    pub device: *mut Device,
+    _ops: [usize; 11],
     pub poll_cq: PollCq,
     pub req_notify_cq: unsafe extern "C" fn(*mut Cq, c_int) -> c_int,
     _cq_and_srq_ops: [usize; 7],
@@ -321,16 +323,19 @@ constants! {
     ATOMIC_NONE = 0, ATOMIC_GLOB = 2, FORK_UNNEEDED = 2,
     ACCESS_LOCAL_WRITE = 1, ACCESS_REMOTE_WRITE = 2, ACCESS_REMOTE_READ = 4,
     ACCESS_REMOTE_ATOMIC = 8,
-    QPT_RC = 2, QPT_UD = 4, QPS_INIT = 1, QPS_RTR = 2, QPS_RTS = 3, QPS_ERR = 6,
+    QPT_RC = 2, QPT_UD = 4, QPT_DRIVER = 0xff, QPS_INIT = 1, QPS_RTR = 2, QPS_RTS = 3, QPS_ERR = 6,
     QP_STATE = 1, QP_ACCESS_FLAGS = 1 << 3, QP_PKEY_INDEX = 1 << 4, QP_PORT = 1 << 5,
     QP_QKEY = 1 << 6, QP_AV = 1 << 7, QP_PATH_MTU = 1 << 8, QP_TIMEOUT = 1 << 9,
     QP_RETRY_CNT = 1 << 10, QP_RNR_RETRY = 1 << 11, QP_RQ_PSN = 1 << 12,
     QP_MAX_QP_RD_ATOMIC = 1 << 13, QP_MIN_RNR_TIMER = 1 << 15, QP_SQ_PSN = 1 << 16,
     QP_MAX_DEST_RD_ATOMIC = 1 << 17, QP_DEST_QPN = 1 << 20,
+    QP_INIT_ATTR_PD = 1, QP_INIT_ATTR_SEND_OPS_FLAGS = 1 << 6,
+    QP_EX_WITH_RDMA_WRITE = 1, QP_EX_WITH_SEND_WITH_IMM = 1 << 3, QP_EX_WITH_RDMA_READ = 1 << 4,
+    QP_EX_WITH_ATOMIC_CMP_AND_SWP = 1 << 5, QP_EX_WITH_ATOMIC_FETCH_AND_ADD = 1 << 6,
     WR_RDMA_WRITE = 0, WR_SEND = 2, WR_SEND_WITH_IMM = 3, WR_RDMA_READ = 4,
     WR_ATOMIC_CMP_AND_SWP = 5, WR_ATOMIC_FETCH_AND_ADD = 6,
     SEND_FENCE = 1, SEND_SIGNALED = 2, SEND_SOLICITED = 4, SEND_INLINE = 8,
-    WC_GRH = 1, WC_WITH_IMM = 2,
+    WC_RECV = 1 << 7, WC_GRH = 1, WC_WITH_IMM = 2,
     WC_SUCCESS = 0, WC_WR_FLUSH_ERR = 5, WC_REM_ACCESS_ERR = 10, WC_RETRY_EXC_ERR = 12,
     EVENT_CQ_ERR = 0, EVENT_QP_FATAL = 1, EVENT_QP_REQ_ERR = 2, EVENT_QP_ACCESS_ERR = 3,
     EVENT_DEVICE_FATAL = 8, EVENT_PORT_ACTIVE = 9, EVENT_PORT_ERR = 10, EVENT_SRQ_ERR = 14,
@@ -431,6 +436,8 @@ functions! {
         fn modify_qp(*mut Qp, *mut QpAttr, c_int) -> c_int;
         fn destroy_qp(*mut Qp) -> c_int;
     };
+    // Absent before rdma-core 24.
+    if c"IBVERBS_1.6" { fn qp_to_qp_ex(*mut Qp) -> *mut c_void; }
     // Absent before rdma-core 34.
     if c"IBVERBS_1.12" { fn reg_dmabuf_mr(*mut Pd, u64, usize, u64, c_int, c_int) -> *mut Mr; }
     // Absent before rdma-core 35.

@@ -112,6 +112,12 @@ pub trait RdmaEp {
 
     fn next_epoch(&self);
 
+    /// Whether all that was sent is known to arrive even if this process exits now. If not, it is
+    /// once a read of the beacon has completed.
+    fn is_acknowledged(&self) -> bool {
+        true
+    }
+
     /// Takes the memory of unfinished work away from the adapter, which ends the connection.
     fn halt(&self);
 }

@@ -2,7 +2,7 @@
 //!
 //! A send queue's room comes back only with a completion, and most requests ask for none. Every
 //! request that holds a buffer or ends some work is signalled, and so is one after each quarter of
-//! the queue.
+//! the queue, and the first after the station has seen the rail rest. In DC all are.
 
 use std::{
     cell::{Cell, RefCell},
@@ -13,7 +13,8 @@ use std::{
 
 use super::{
     Connection, Head, Remote, Work,
-    pair::{End, INLINE},
+    dc::Circuit,
+    pair::{End, INLINE, Queue},
     station::{SENT, Station},
     work::Reading,
 };
@@ -43,6 +44,7 @@ pub(super) enum Kind {
     Ordered,
     /// A read that is part of a large message.
     Bulk,
+    Probe,
     Last,
 }
 
@@ -57,17 +59,22 @@ impl Signal {
     };
 }
 
-/// One queue pair.
+/// One queue pair, or one circuit of DC.
 pub(super) struct Rail {
-    /// `None` once it is destroyed.
+    /// `None` in DC, and once it is destroyed.
     qp: RefCell<Option<Qp>>,
+    pub circuit: Option<Box<Circuit>>,
+    pub is_stopped: Cell<bool>,
     pub number: u32,
     pub station: Rc<Station>,
     pub peer: End,
     /// The requests that may be posted, and that may go before the next signalled one.
     pub room: Cell<u32>,
     quiet: Cell<u32>,
-    period: u32,
+    /// The requests since the last signalled one, plus `quiet`.
+    period: Cell<u32>,
+    /// Whether it is among its station's `active` rails.
+    is_active: Cell<bool>,
     pub signalled: RefCell<VecDeque<Signal>>,
     /// The parts of large messages that wait, and how many reads for them are under way.
     pub bulk: RefCell<VecDeque<Work>>,
@@ -75,10 +82,10 @@ pub(super) struct Rail {
 }
 
 impl Rail {
-    /// Whether any one request can be posted.
+    /// Whether any one request can be posted. A rail of DC asks for its turn.
     #[inline(always)]
     pub fn has_room(&self) -> bool {
-        self.room.get() > 0 && self.station.room.get() > 0
+        (self.room.get() > 0 || self.ask_for_turn()) && self.station.room.get() > 0
     }
 
     /// Whether it may take a send buffer. The last quarter is for pairs that wait for nothing, so
@@ -114,9 +121,13 @@ impl Rail {
         } else {
             self.quiet.update(|quiet| quiet - 1);
         }
-        let posted =
         // SAFETY: as the caller vouches; and only `destroy` changes the cell, which no post reaches.
-        unsafe { matches!(&*self.qp.as_ptr(), Some(qp) if qp.post_send(request).is_ok()) };
+        let posted = unsafe {
+            match &*self.qp.as_ptr() {
+                Some(qp) => qp.post_send(request).is_ok(),
+                None => self.post_in_turn(request),
+            }
+        };
         if !posted {
             self.fail();
         }
@@ -124,8 +135,32 @@ impl Rail {
 
     #[inline(never)]
     fn expect(&self, mut signal: Signal) {
-        signal.requests = self.period - self.quiet.replace(self.period) + 1;
+        let period = if self.circuit.is_none() { self.station.iface.tx_length / 4 } else { 0 };
+        signal.requests = self.period.replace(period) - self.quiet.replace(period) + 1;
         self.signalled.borrow_mut().push_back(signal);
+        if !self.is_active.replace(true) {
+            self.station.active.borrow_mut().insert(self.number);
+        }
+    }
+
+    fn unsignalled(&self) -> u32 {
+        self.period.get() - self.quiet.get()
+    }
+
+    /// Whether all that was posted has completed.
+    fn is_idle(&self) -> bool {
+        self.unsignalled() == 0 && self.signalled.borrow().is_empty()
+    }
+
+    /// If it is idle, has its next request list it as active again.
+    pub fn rest(&self) -> bool {
+        let is_idle = self.is_idle();
+        if is_idle {
+            self.period.set(0);
+            self.quiet.set(0);
+            self.is_active.set(false);
+        }
+        is_idle
     }
 
     /// Gives back what a signalled request held.
@@ -136,6 +171,7 @@ impl Rail {
 
     fn stop(&self) {
         self.room.set(0);
+        self.is_stopped.set(true);
         if let Some(qp) = &*self.qp.borrow() {
             _ = qp.modify(sys::QPS_ERR, Default::default(), 0);
         }
@@ -150,10 +186,16 @@ impl Rail {
 
     fn destroy(&self) {
         self.stop();
-        self.station.forget(self.number);
-        self.qp.take();
+        let station = &self.station;
+        let flushed = self.qp.take().filter(|qp| {
+            let is_flushed = self.is_idle() || station.flush(qp);
+            station.forget(qp.number);
+            is_flushed
+        });
+        flushed.into_iter().for_each(|qp| station.retire(qp));
+        self.leave();
         self.signalled.take().iter().for_each(|signal| self.release(signal));
-        self.station.room.update(|room| room + self.period - self.quiet.get());
+        station.room.update(|room| room + self.unsignalled());
         self.bulk.take();
     }
 }
@@ -192,6 +234,7 @@ pub(super) struct Channel {
     pub lent: Cell<u32>,
     pub beacon: Remote,
     pub watched: Cell<bool>,
+    pub must_probe: Cell<bool>,
     /// Whether the worker's end waits for this one's.
     pub lingers: Cell<bool>,
     waiting: Waiting,
@@ -207,18 +250,27 @@ impl Channel {
         waiting: Waiting,
     ) -> Rc<Self> {
         let (pairs, peer) = (std::mem::take(&mut connection.pairs), &connection.peer);
-        let inline = (pairs[0].qp.capacity.max_inline_data as usize).min(INLINE);
+        let inline = match &pairs[0].queue {
+            Queue::Own(qp) => (qp.capacity.max_inline_data as usize).min(INLINE),
+            Queue::Shared(_) => INLINE,
+        };
         let mut rails =
             pairs.into_iter().zip(stations).zip(&peer.ends).map(|((pair, station), &peer)| {
-                let length = station.iface.rc.tx_length;
+                let (qp, circuit, room) = match pair.queue {
+                    Queue::Own(qp) => (Some(qp), None, station.iface.tx_length),
+                    Queue::Shared(circuit) => (None, Some(circuit), 0),
+                };
                 Rail {
-                    number: pair.qp.number,
-                    qp: Some(pair.qp).into(),
+                    number: pair.place.number,
+                    qp: qp.into(),
+                    circuit,
+                    is_stopped: false.into(),
                     station,
                     peer,
-                    room: length.into(),
-                    quiet: (length / 4).into(),
-                    period: length / 4,
+                    room: room.into(),
+                    quiet: 0.into(),
+                    period: 0.into(),
+                    is_active: false.into(),
                     signalled: VecDeque::with_capacity(4).into(),
                     bulk: RefCell::default(),
                     bulk_reads: 0.into(),
@@ -227,7 +279,7 @@ impl Channel {
         let first = rails.next().expect("a connection has a pair");
         first.station.take_buffers();
         let channel = Rc::new(Self {
-            patience: first.station.iface.rc.window() / 2,
+            patience: first.station.iface.window() / 2,
             first,
             others: rails.collect(),
             cookie,
@@ -241,6 +293,7 @@ impl Channel {
             lent: 0.into(),
             beacon: peer.beacon,
             watched: false.into(),
+            must_probe: false.into(),
             lingers: true.into(),
             waiting,
             is_waiting: false.into(),
@@ -257,6 +310,16 @@ impl Channel {
 
     pub fn rail(&self, index: usize) -> &Rail {
         index.checked_sub(1).map_or(&self.first, |index| &self.others[index])
+    }
+
+    /// Whether the peer's adapter is known to have all messages and ordered work.
+    pub fn is_acknowledged(&self) -> bool {
+        let is_aside = |signal: &Signal| {
+            signal.requests == 1 && matches!(signal.kind, Kind::Bulk | Kind::Probe)
+        };
+        self.first.unsignalled() == 0
+            && self.ordered.borrow().is_empty()
+            && self.first.signalled.borrow().iter().all(is_aside)
     }
 
     /// Posts a segment for which there is room, and any credit that it takes. It must not pass a
@@ -291,6 +354,26 @@ impl Channel {
         unsafe { self.post_segment(kind, 0, Sge::default(), 0, signal) };
     }
 
+    /// Reads a word of the peer's, if there is room. A peer that has died, or a connection that has
+    /// failed, shows only when something is sent.
+    pub fn post_probe(&self) -> Option<()> {
+        let (rail, circuit) = (&self.first, self.first.circuit.as_ref());
+        let buffer = rail.has_room().then(|| rail.take_buffer())??;
+        let at = circuit.map_or(self.beacon, |circuit| circuit.peer_presence().0);
+        let word = [rail.station.iface.buffers().tx.sge(buffer, 8)];
+        let signal = Signal { buffer: Some(buffer), kind: Kind::Probe, ..Signal::PLAIN };
+        // SAFETY: the signal holds the buffer.
+        unsafe {
+            rail.post(
+                &mut SendWr::new(SENT, sys::WR_RDMA_READ, 0, &word, at.target()),
+                Some(signal),
+            )
+        };
+        circuit.inspect(|circuit| circuit.has_sent.set(false));
+        self.must_probe.set(false);
+        Some(())
+    }
+
     /// Posts what waits and has room, and has the poller come back for the rest.
     pub fn advance(self: &Rc<Self>) {
         let is_done = match self.life.get() {
@@ -298,7 +381,8 @@ impl Channel {
                 if self.owed.get() >= self.patience && self.first.has_room() {
                     self.post_empty(Head::CREDIT, None);
                 }
-                self.post_work() && self.owed.get() < self.patience
+                let is_probed = !self.must_probe.get() || self.post_probe().is_some();
+                self.post_work() && is_probed && self.owed.get() < self.patience
             }
             Life::Leaving if self.first.has_room() => {
                 self.life.set(Life::Lingering);
@@ -308,7 +392,17 @@ impl Channel {
             Life::Leaving => false,
             Life::Lingering | Life::Ended => true,
         };
-        if !is_done && !self.is_waiting.replace(true) {
+        let awaits_turn = || {
+            self.first.awaits_turn() && self.others.iter().all(|rail| rail.bulk.borrow().is_empty())
+        };
+        if !is_done && !awaits_turn() {
+            self.enlist();
+        }
+    }
+
+    /// Has the poller advance it at its next call.
+    pub fn enlist(self: &Rc<Self>) {
+        if !self.is_waiting.replace(true) {
             self.waiting.borrow_mut().push(self.clone());
         }
     }

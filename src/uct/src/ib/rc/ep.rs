@@ -89,6 +89,8 @@ impl RcEp {
         let length = word.len() + payload.len();
         // SAFETY: the parts add up to the length.
         length <= self.channel.inline
+            // This keeps the call that asks for a turn off the path.
+            && self.channel.first.room.get() > 0
             && self.post(
                 Head::WHOLE,
                 id,
@@ -134,11 +136,16 @@ impl RcEp {
 
     /// This side's port on each rail.
     pub(crate) fn ports(&self) -> impl Iterator<Item = &Arc<IbPort>> {
-        self.channel.rails().map(|rail| &rail.station.iface.rc.ib.path.port)
+        self.channel.rails().map(|rail| &rail.station.iface.ib.path.port)
     }
 
     pub(crate) fn tl(&self) -> &'static Tl {
-        &registry::RC_VERBS
+        if self.channel.first.circuit.is_some() { &registry::DC_MLX5 } else { &registry::RC_VERBS }
+    }
+
+    #[cfg(all(test, not(loom)))]
+    pub(crate) fn pose_as(&self, other: &Self) {
+        self.channel.pose_as(&other.channel);
     }
 
     pub(crate) fn set_lingering(&self, lingers: bool) {
@@ -209,7 +216,7 @@ impl RdmaEp for RcEp {
         let channel = &self.channel;
         let speeds = channel
             .rails()
-            .map(|rail| rail.peer.megabits.min(rail.station.iface.rc.ib.path.port.megabits));
+            .map(|rail| rail.peer.megabits.min(rail.station.iface.ib.path.port.megabits));
         let (mut offset, mut parts) = (0, 0);
         for ((rail, (lkey, rkey)), end) in
             channel.rails().zip(keys).zip(share_ends(target.addr(), length, speeds))
@@ -246,6 +253,10 @@ impl RdmaEp for RcEp {
 
     fn next_epoch(&self) {
         self.channel.first.station.iface.buffers().next_epoch();
+    }
+
+    fn is_acknowledged(&self) -> bool {
+        self.channel.is_acknowledged()
     }
 
     fn halt(&self) {

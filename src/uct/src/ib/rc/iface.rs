@@ -7,8 +7,14 @@ use std::sync::{
 
 use ucs::{Result, os::service::lock};
 
-use super::{Remote, SEGMENT};
-use crate::ib::{BaseIface, IbIface, Path, Pool, Qp, Srq, sys};
+use super::{
+    Remote, SEGMENT,
+    pair::{End, INLINE, Pair, Queue},
+};
+use crate::{
+    ib::{BaseIface, IbAddress, IbIface, Path, Pool, Qp, Srq, sys},
+    registry::{self, Tl},
+};
 
 /// The most unconfirmed requests on one port. Each may complete, since a pair that fails reports
 /// even those that were not signalled.
@@ -18,6 +24,34 @@ const REQUESTS: u32 = 8192;
 pub(super) struct Rx {
     pub srq: Arc<Srq>,
     pub pool: Pool,
+}
+
+impl Rx {
+    /// It has `length` buffers of `size` bytes.
+    pub fn new(ib: &IbIface, length: u32, size: usize) -> Result<Self> {
+        let context = &ib.domain().context;
+        let (srq, pool) = (Srq::new(context, length)?, Pool::new(ib.domain(), length, size)?);
+        let all: Vec<_> = (0..length).collect();
+        // SAFETY: the pool is dropped after the queue.
+        pool.post(&all, |chain| unsafe { srq.post_recv(chain) })
+            .map_err(|error| context.failure("posting receives", error))?;
+        Ok(Self { srq, pool })
+    }
+}
+
+/// The interface of a transport that speaks RC's protocol. It holds an [`RcIface`].
+pub(crate) trait Variant: Sized + Send + Sync + 'static {
+    const TL: &'static Tl;
+    /// The bytes that each of its pairs adds to a greeting.
+    const CARD: usize;
+
+    fn new(base: BaseIface, path: Arc<Path>) -> Result<Self>;
+
+    /// Whether it can join two ports that reach each other.
+    fn suits(own: &IbAddress, peer: &IbAddress) -> bool;
+
+    /// This end of a connection's `rail`, which leads to or is the acceptor's `port`.
+    fn pair(self: &Arc<Self>, rail: usize, port: u8) -> Result<Pair>;
 }
 
 /// Makes the receive queue of a variant of RC, with this many buffers.
@@ -30,20 +64,23 @@ pub(super) struct RcIface {
     pub rx_length: u32,
     pub tx_length: u32,
     init_rx: InitRx,
-    /// The numbers of the queue pairs that are on their way to the worker.
-    pub unattached: Mutex<Vec<u32>>,
+    /// The numbers of the pairs that are on their way to the worker, each with its secret in DC.
+    pub unattached: Mutex<Vec<(u32, u64)>>,
     /// Stopped pairs that never got there. Only the worker can save the buffers that they have used.
     pub orphans: Mutex<Vec<Qp>>,
+    buffers: OnceLock<Buffers>,
+    making: Mutex<()>,
 }
 
 impl RcIface {
-    fn new(base: BaseIface, path: Arc<Path>, init_rx: InitRx) -> Result<Self> {
+    pub fn new(base: BaseIface, path: Arc<Path>, init_rx: InitRx) -> Result<Self> {
         let (limits, settings) = (&path.port.domain.context.limits, &base.worker.settings.rdma);
         let half = limits.max_cqe as u32 / 2;
         let rx_length = settings.rx_queue_len.min(limits.max_srq_wr as u32).min(half);
-        let tx_length = settings.tx_queue_len.min(limits.max_qp_wr as u32);
-        let requests = REQUESTS.min(half);
-        let ib = IbIface::new(base, path, rx_length + requests)?;
+        // Both queues have one more place, for `Station::flush`.
+        let tx_length = settings.tx_queue_len.min(limits.max_qp_wr as u32 - 1);
+        let requests = REQUESTS.min(half - 1);
+        let ib = IbIface::new(base, path, rx_length + requests + 1)?;
         Ok(Self {
             ib,
             requests,
@@ -52,12 +89,40 @@ impl RcIface {
             init_rx,
             unattached: Mutex::default(),
             orphans: Mutex::default(),
+            buffers: OnceLock::new(),
+            making: Mutex::default(),
         })
     }
 
     /// The segments that one peer may have on their way here. No peer so fills the queue alone.
     pub fn window(&self) -> u32 {
         self.rx_length / 2
+    }
+
+    /// Receives are posted from here on, so a peer's sends and all behind them go through while
+    /// this worker is busy elsewhere.
+    pub fn make_buffers(&self) -> Result<&Buffers> {
+        let _making = lock(&self.making);
+        if let Some(buffers) = self.buffers.get() {
+            return Ok(buffers);
+        }
+        let domain = self.ib.domain();
+        let buffers = Buffers {
+            rx: (self.init_rx)(&self.ib, self.rx_length)?,
+            tx: Pool::new(domain, (2 * self.tx_length).min(self.rx_length), SEGMENT)?,
+            beacon: Pool::with_access(
+                domain,
+                1,
+                8,
+                sys::ACCESS_REMOTE_READ | sys::ACCESS_LOCAL_WRITE,
+            )?,
+        };
+        Ok(self.buffers.get_or_init(|| buffers))
+    }
+
+    #[inline(always)]
+    pub fn buffers(&self) -> &Buffers {
+        self.buffers.get().expect("the port carries messages")
     }
 }
 
@@ -89,51 +154,41 @@ impl Buffers {
     }
 }
 
-pub(super) struct RcVerbsIface {
-    pub rc: RcIface,
-    buffers: OnceLock<Buffers>,
-    making: Mutex<()>,
+pub(crate) struct RcVerbsIface {
+    rc: Arc<RcIface>,
 }
 
 impl RcVerbsIface {
-    pub fn new(base: BaseIface, path: Arc<Path>) -> Result<Self> {
-        let rc = RcIface::new(base, path, Self::init_rx)?;
-        Ok(Self { rc, buffers: OnceLock::new(), making: Mutex::default() })
-    }
-
     fn init_rx(ib: &IbIface, length: u32) -> Result<Rx> {
-        let context = &ib.domain().context;
-        let (srq, pool) = (Srq::new(context, length)?, Pool::new(ib.domain(), length, SEGMENT)?);
-        let all: Vec<_> = (0..length).collect();
-        // SAFETY: the pool is dropped after the queue.
-        pool.post(&all, |chain| unsafe { srq.post_recv(chain) })
-            .map_err(|error| context.failure("posting receives", error))?;
-        Ok(Rx { srq, pool })
+        Rx::new(ib, length, SEGMENT)
+    }
+}
+
+impl Variant for RcVerbsIface {
+    const TL: &'static Tl = &registry::RC_VERBS;
+    const CARD: usize = 0;
+
+    fn new(base: BaseIface, path: Arc<Path>) -> Result<Self> {
+        Ok(Self { rc: Arc::new(RcIface::new(base, path, Self::init_rx)?) })
     }
 
-    /// Receives are posted from here on, so a peer's sends and all behind them go through while
-    /// this worker is busy elsewhere.
-    pub fn make_buffers(&self) -> Result<&Buffers> {
-        let (_making, rc) = (lock(&self.making), &self.rc);
-        if let Some(buffers) = self.buffers.get() {
-            return Ok(buffers);
-        }
-        let domain = rc.ib.domain();
-        let buffers = Buffers {
-            rx: (rc.init_rx)(&rc.ib, rc.rx_length)?,
-            tx: Pool::new(domain, (2 * rc.tx_length).min(rc.rx_length), SEGMENT)?,
-            beacon: Pool::with_access(
-                domain,
-                1,
-                8,
-                sys::ACCESS_REMOTE_READ | sys::ACCESS_LOCAL_WRITE,
-            )?,
+    fn suits(_: &IbAddress, _: &IbAddress) -> bool {
+        true
+    }
+
+    fn pair(self: &Arc<Self>, rail: usize, port: u8) -> Result<Pair> {
+        let rc = &self.rc;
+        let srq =
+            (rail == 0).then(|| rc.make_buffers()).transpose()?.map(|buffers| &buffers.rx.srq);
+        let wanted = sys::QpCap {
+            max_send_wr: rc.tx_length + 1,
+            max_send_sge: 1,
+            max_recv_wr: srq.is_none().into(),
+            max_recv_sge: srq.is_none().into(),
+            max_inline_data: if rail == 0 { INLINE as u32 } else { 0 },
         };
-        Ok(self.buffers.get_or_init(|| buffers))
-    }
-
-    #[inline(always)]
-    pub fn buffers(&self) -> &Buffers {
-        self.buffers.get().expect("the port carries messages")
+        let qp = Qp::new(&rc.ib.cq, srq, sys::QPT_RC, wanted)?;
+        let own = End::new(qp.number, &rc.ib.path, port)?;
+        Ok(Pair::new(rc, Queue::Own(qp), own, own.number, 0))
     }
 }

@@ -6,7 +6,7 @@ use ucs::{Result, Status, config::RdmaSettings, sync::Backoff};
 
 use super::{
     AtomicKind, Remote,
-    pair::{End, connect},
+    pair::{End, attributes, connect},
 };
 use crate::{
     ib::{
@@ -33,8 +33,8 @@ impl LoopbackPair {
             max_inline_data: 0,
         };
         let qp = Qp::new(&cq, None, sys::QPT_RC, one)?;
-        let end = End::new(&qp, &path, 0)?;
-        connect(&qp, &path, &end, &end, settings)?;
+        let end = End::new(qp.number, &path, 0)?;
+        connect(&qp, attributes(&path, &end, &end, settings))?;
         Ok(Self { qp, result: Pool::new(&port.domain, 1, 8)? })
     }
 }

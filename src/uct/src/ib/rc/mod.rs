@@ -3,10 +3,12 @@
 //! The service thread makes the pairs (`port`), on queues that all of a worker's connections through
 //! one port share (`iface`). The worker sends (`ep`), has the adapter work on memory (`work`), and
 //! reads completions (`station`, `poller`).
+//! `dc` is a variant whose peers share their pairs.
 //!
 //! A message travels as one or more segments. Each is a send whose immediate data is a [`Head`].
 
 mod channel;
+mod dc;
 mod ep;
 mod iface;
 mod loopback;
@@ -16,12 +18,17 @@ mod port;
 mod station;
 mod work;
 
+pub(crate) use self::{
+    dc::{DcIface, query_dc_devices},
+    iface::RcVerbsIface,
+    loopback::LoopbackPair,
+    port::open,
+};
 pub use self::{
     ep::RcEp,
     pair::Connection,
     poller::{RcPoller, Whole},
 };
-pub(crate) use self::{loopback::LoopbackPair, port::open};
 use crate::rdma::{Action, AtomicKind, Local, MAX_RAILS, Remote, Work};
 
 /// The most bytes in a segment: 8 KiB of payload and any header.

@@ -9,7 +9,11 @@ use ucs::{
     wire::Reader,
 };
 
-use super::{MAX_RAILS, Remote, iface::RcVerbsIface};
+use super::{
+    MAX_RAILS, Remote,
+    dc::{Card, Circuit, Terminal},
+    iface::RcIface,
+};
 use crate::ib::{IbAddress, Path, Qp, sys};
 
 /// The bytes that a send should be able to carry in its request.
@@ -35,12 +39,12 @@ pub(super) struct End {
 impl End {
     const LENGTH: usize = IbAddress::LENGTH + 22;
 
-    pub fn new(qp: &Qp, path: &Path, port: u8) -> Result<Self> {
+    pub fn new(number: u32, path: &Path, port: u8) -> Result<Self> {
         Ok(Self {
             address: path.address,
-            number: qp.number,
+            number,
             first_packet: host::random_u64()? as u32 & 0xff_ffff,
-            reads: qp.cq.context.limits.max_qp_rd_atom.min(255) as u8,
+            reads: path.port.domain.context.limits.max_qp_rd_atom.min(255) as u8,
             megabits: path.port.megabits,
             domain: path.port.domain.id,
             port,
@@ -65,7 +69,18 @@ impl End {
     }
 }
 
-/// Each side's part of the handshake.
+impl Remote {
+    pub(super) fn write(&self, bytes: &mut Vec<u8>) {
+        bytes.extend(self.address.to_le_bytes());
+        bytes.extend(self.rkey.short().to_le_bytes());
+    }
+
+    pub(super) fn read(reader: &mut Reader<'_>) -> Option<Self> {
+        Some(Self { address: reader.u64()?, rkey: u32::from_le_bytes(reader.array()?).into() })
+    }
+}
+
+/// Each side's part of the handshake. In DC, a [`Card`] for each end follows it.
 pub(super) struct Greeting {
     pub window: u32,
     pub beacon: Remote,
@@ -78,8 +93,7 @@ impl Greeting {
     fn encode(&self) -> Vec<u8> {
         let mut bytes = vec![self.ends.len() as u8];
         bytes.extend((self.window as u16).to_le_bytes());
-        bytes.extend(self.beacon.address.to_le_bytes());
-        bytes.extend(self.beacon.rkey.short().to_le_bytes());
+        self.beacon.write(&mut bytes);
         self.ends.iter().for_each(|end| end.write(&mut bytes));
         bytes.resize(Self::LENGTH, 0);
         bytes
@@ -89,8 +103,7 @@ impl Greeting {
         let mut reader = Reader(bytes);
         let mut read = || {
             let (count, window) = (reader.u8().filter(|count| *count > 0)?, reader.u16()?.into());
-            let beacon =
-                Remote { address: reader.u64()?, rkey: u32::from_le_bytes(reader.array()?).into() };
+            let beacon = Remote::read(&mut reader)?;
             let ends = (0..count).map(|_| End::read(&mut reader)).collect::<Option<_>>()?;
             Some(Self { window, beacon, ends })
         };
@@ -103,17 +116,16 @@ fn timeout_code(timeout: Option<Duration>) -> u8 {
     timeout.map_or(0, |time| (time.as_secs_f64() / 4.096e-6).log2().round().clamp(1.0, 31.0) as u8)
 }
 
-/// Takes a new pair all the way to where it sends.
-pub(super) fn connect(
-    qp: &Qp,
+/// All that the changes of state of a pair between these two ends may need.
+pub(super) fn attributes(
     path: &Path,
     own: &End,
     peer: &End,
     settings: &RdmaSettings,
-) -> Result<()> {
-    let limits = &qp.cq.context.limits;
+) -> sys::QpAttr {
+    let limits = &path.port.domain.context.limits;
     let atomics = if limits.atomic_cap == sys::ATOMIC_NONE { 0 } else { sys::ACCESS_REMOTE_ATOMIC };
-    let attributes = sys::QpAttr {
+    sys::QpAttr {
         pkey_index: path.pkey_index,
         port_num: path.port.number,
         qp_access_flags: sys::ACCESS_REMOTE_READ | sys::ACCESS_REMOTE_WRITE | atomics,
@@ -129,7 +141,11 @@ pub(super) fn connect(
         retry_cnt: settings.rc_retry_count,
         rnr_retry: RNR_FOR_EVER,
         ..Default::default()
-    };
+    }
+}
+
+/// Takes a new pair all the way to where it sends.
+pub(super) fn connect(qp: &Qp, attributes: sys::QpAttr) -> Result<()> {
     use sys::*;
     qp.modify(QPS_INIT, attributes, QP_PKEY_INDEX | QP_PORT | QP_ACCESS_FLAGS)?;
     let receiving =
@@ -143,76 +159,108 @@ pub(super) fn connect(
 }
 
 /// Has the worker keep a pair's completions for later, until this is dropped.
-pub(super) struct Unattached(pub Arc<RcVerbsIface>, u32);
+pub(super) struct Unattached {
+    pub iface: Arc<RcIface>,
+    /// By which the station knows the pair.
+    pub number: u32,
+}
 
 impl Drop for Unattached {
     fn drop(&mut self) {
-        lock(&self.0.rc.unattached).retain(|number| *number != self.1);
+        lock(&self.iface.unattached).retain(|(number, _)| *number != self.number);
     }
 }
 
-pub(super) struct Pair {
-    pub qp: Qp,
-    pub iface: Unattached,
+/// What carries a rail's requests. In DC that is a [`Terminal`], which becomes a [`Circuit`].
+pub(super) enum Queue<T> {
+    Own(Qp),
+    Shared(T),
+}
+
+/// This end of a rail, which knows nothing of its peer yet.
+pub(crate) struct Pair {
+    queue: Queue<Terminal>,
+    place: Unattached,
     own: End,
 }
 
-/// Queue pairs that know nothing of their peer yet. The first carries the messages.
-pub(super) struct Pairs(Vec<Pair>);
+impl Pair {
+    pub(super) fn new(
+        iface: &Arc<RcIface>,
+        queue: Queue<Terminal>,
+        own: End,
+        number: u32,
+        secret: u64,
+    ) -> Self {
+        lock(&iface.unattached).push((number, secret));
+        Self { queue, place: Unattached { iface: iface.clone(), number }, own }
+    }
+
+    fn connect(self, peer: &End, cards: &mut Reader<'_>) -> Result<Joined> {
+        let ib = &self.place.iface.ib;
+        let queue = match self.queue {
+            Queue::Own(qp) => {
+                connect(&qp, attributes(&ib.path, &self.own, peer, &ib.base.worker.settings.rdma))?;
+                Queue::Own(qp)
+            }
+            Queue::Shared(terminal) => {
+                let card = Card::read(cards).expect("one was read for each end");
+                Queue::Shared(Circuit::new(terminal, &ib.path, peer, card)?)
+            }
+        };
+        Ok(Joined { queue, place: self.place })
+    }
+}
+
+/// The first carries the messages.
+pub(super) struct Pairs(pub Vec<Pair>);
 
 impl Pairs {
-    /// One pair on each interface, which leads to or is the acceptor's port with that number.
-    pub fn new(ifaces: Vec<(Arc<RcVerbsIface>, u8)>) -> Result<Self> {
-        let pair = |(rail, (iface, port)): (usize, (Arc<RcVerbsIface>, u8))| {
-            let srq = (rail == 0)
-                .then(|| iface.make_buffers())
-                .transpose()?
-                .map(|buffers| &buffers.rx.srq);
-            let wanted = sys::QpCap {
-                max_send_wr: iface.rc.tx_length,
-                max_send_sge: 1,
-                max_recv_wr: srq.is_none().into(),
-                max_recv_sge: srq.is_none().into(),
-                max_inline_data: if rail == 0 { INLINE as u32 } else { 0 },
-            };
-            let qp = Qp::new(&iface.rc.ib.cq, srq, sys::QPT_RC, wanted)?;
-            let own = End::new(&qp, &iface.rc.ib.path, port)?;
-            lock(&iface.rc.unattached).push(qp.number);
-            Ok(Pair { iface: Unattached(iface, qp.number), qp, own })
-        };
-        ifaces.into_iter().enumerate().map(pair).collect::<Result<_>>().map(Self)
-    }
-
     pub fn greeting(&self) -> Vec<u8> {
-        let first = &self.0[0].iface.0;
+        let first = &self.0[0].place.iface;
         let ends = self.0.iter().map(|pair| pair.own).collect();
-        Greeting { window: first.rc.window(), beacon: first.buffers().beacon(), ends }.encode()
+        let mut bytes =
+            Greeting { window: first.window(), beacon: first.buffers().beacon(), ends }.encode();
+        for pair in &self.0 {
+            if let Queue::Shared(terminal) = &pair.queue {
+                terminal.write_card(&mut bytes);
+            }
+        }
+        bytes
     }
 
-    pub fn connect(self, peer: Greeting) -> Result<crate::Connection> {
+    pub fn connect(self, peer: Greeting, cards: &[u8]) -> Result<crate::Connection> {
         if peer.ends.len() != self.0.len() {
             return Err(Status::IO_ERROR.because("the peer made another number of queue pairs"));
         }
-        for (Pair { qp, iface, own }, end) in self.0.iter().zip(&peer.ends) {
-            let ib = &iface.0.rc.ib;
-            connect(qp, &ib.path, own, end, &ib.base.worker.settings.rdma)?;
+        let (mut connection, cards) = (Connection { pairs: Vec::new(), peer }, &mut Reader(cards));
+        for (pair, end) in self.0.into_iter().zip(&connection.peer.ends) {
+            connection.pairs.push(pair.connect(end, cards)?);
         }
-        Ok(crate::Connection::Rc(Box::new(Connection { pairs: self.0, peer })))
+        Ok(crate::Connection::Rc(Box::new(connection)))
     }
+}
+
+/// This end of a rail, once it can send.
+pub(super) struct Joined {
+    pub queue: Queue<Box<Circuit>>,
+    pub place: Unattached,
 }
 
 /// Connected queue pairs on their way to the worker.
 pub struct Connection {
-    pub(super) pairs: Vec<Pair>,
+    pub(super) pairs: Vec<Joined>,
     pub(super) peer: Greeting,
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        for Pair { qp, iface, .. } in self.pairs.drain(..) {
-            _ = qp.modify(sys::QPS_ERR, Default::default(), 0);
-            lock(&iface.0.rc.orphans).push(qp);
-            iface.0.rc.ib.base.alarm.raise();
+        for Joined { queue, place } in self.pairs.drain(..) {
+            if let Queue::Own(qp) = queue {
+                _ = qp.modify(sys::QPS_ERR, Default::default(), 0);
+                lock(&place.iface.orphans).push(qp);
+            }
+            place.iface.ib.base.alarm.raise();
         }
     }
 }

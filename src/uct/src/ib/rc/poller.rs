@@ -14,9 +14,11 @@ use ucs::{
 };
 
 use super::{
-    Action, Connection, Head, Local, RcEp, Work,
+    Connection, Head, RcEp,
     channel::{Channel, Kind, Life, Waiting},
-    station::{SENT, Station},
+    dc::Initiators,
+    pair::Queue,
+    station::{MARK, SENT, Station},
 };
 use crate::{
     Destinations, Event, Iface, MAX_HEADER, MAX_MESSAGE,
@@ -41,7 +43,7 @@ pub struct Whole<'a> {
 }
 
 pub struct RcPoller {
-    base: BaseIface,
+    pub(super) base: BaseIface,
     stations: Vec<Rc<Station>>,
     /// The station whose batch is being handled.
     current: usize,
@@ -76,11 +78,15 @@ impl RcPoller {
             })?);
         }
         let stations = connection.pairs.iter().map(|pair| {
-            let iface = &pair.iface.0;
+            let iface = &pair.place.iface;
             let known =
                 self.stations.iter().find(|station| Arc::ptr_eq(&station.iface, iface)).cloned();
             known.unwrap_or_else(|| {
-                self.stations.push(Rc::new(Station::new(iface.clone())));
+                let initiators = match &pair.queue {
+                    Queue::Own(_) => None,
+                    Queue::Shared(circuit) => Some(Initiators::new(circuit.own.iface.clone())),
+                };
+                self.stations.push(Rc::new(Station::new(iface.clone(), initiators)));
                 self.stations[self.stations.len() - 1].clone()
             })
         });
@@ -102,34 +108,52 @@ impl RcPoller {
         all
     }
 
-    /// Fails the connections through ports that are down, and probes quiet ones. A peer that has
-    /// died, or a pair that has failed, shows only when something is sent.
+    /// Quiet connections cost it nothing.
+    pub(crate) fn unacknowledged(&self) -> Vec<u64> {
+        let mut cookies = Vec::new();
+        for station in &self.stations {
+            station.active.borrow_mut().retain(|number| {
+                let Some((channel, rail)) = station.find(*number) else { return false };
+                if rail == 0 && channel.life.get() == Life::Open && !channel.is_acknowledged() {
+                    cookies.push(channel.cookie);
+                }
+                !channel.rail(rail).rest()
+            });
+        }
+        cookies
+    }
+
+    /// Fails the connections through ports that are down, and probes quiet ones. In DC it also
+    /// probes those that have sent, since a peer's target acknowledges for ends that are gone.
     #[cold]
     fn check_health(&mut self) {
+        let mut is_tidy = true;
         for station in &self.stations {
-            std::mem::take(&mut *lock(&station.iface.rc.orphans))
-                .iter()
-                .for_each(|qp| station.forget(qp.number));
+            let orphans = std::mem::take(&mut *lock(&station.iface.orphans));
+            orphans.into_iter().for_each(|qp| station.retire(qp));
+            is_tidy &= station.destroy_retired();
         }
         let mut channels = self.channels();
         if channels.is_empty() {
-            self.ticker = None;
+            self.ticker.take_if(|_| is_tidy);
             return;
         }
         self.probed = (self.probed + PROBES) % channels.len();
         channels.rotate_left(self.probed);
         for (turn, channel) in channels.iter().enumerate() {
             if let Some(rail) =
-                channel.rails().find(|rail| !rail.station.iface.rc.ib.path.port.is_up())
+                channel.rails().find(|rail| !rail.station.iface.ib.path.port.is_up())
             {
                 rail.fail();
-            } else if (turn < PROBES || channel.watched.get())
-                && channel.life.get() == Life::Open
-                && channel.first.signalled.borrow().is_empty()
-            {
-                let (action, local) = (Action::Read(channel.beacon), Local::word(ptr::null_mut()));
-                let mut probe = Work { action, local, fenced: false, token: None };
-                channel.post_pieces(&channel.first, &mut probe, Kind::Ordered);
+            } else if channel.life.get() == Life::Open {
+                let is_due = turn < PROBES || channel.watched.get();
+                match &channel.first.circuit {
+                    Some(circuit) if is_due || circuit.has_sent.get() => channel.queue_probe(),
+                    None if is_due && channel.first.signalled.borrow().is_empty() => {
+                        channel.post_probe();
+                    }
+                    _ => {}
+                }
             }
         }
     }
@@ -150,6 +174,9 @@ impl RcPoller {
         for index in 0..count {
             let channel = self.waiting.borrow()[index].clone();
             channel.is_waiting.set(false);
+            if channel.rails().fold(false, |any, rail| any | rail.age_offer()) {
+                channel.enlist();
+            }
             channel.advance();
         }
         self.waiting.borrow_mut().drain(..count);
@@ -199,14 +226,14 @@ impl RcPoller {
                 self.current += 1;
                 continue;
             };
-            let found = station.channels.borrow().get(&completion.qp_num).cloned();
+            let found = station.find(completion.qp_num);
             if found.is_none() && is_early(station, &completion) {
                 self.current += 1;
                 continue;
             }
             batch.next += 1;
             drop(batch);
-            if completion.wr_id != SENT {
+            if completion.wr_id < MARK {
                 station.consumed.borrow_mut().push(completion.wr_id as u32);
             }
             let Some((channel, rail)) = found else { continue };
@@ -259,7 +286,7 @@ impl RcPoller {
 /// Whether a completion is of a pair that has yet to reach the worker, through its mailbox.
 #[cold]
 fn is_early(station: &Station, completion: &Wc) -> bool {
-    lock(&station.iface.rc.unattached).contains(&completion.qp_num)
+    lock(&station.iface.unattached).iter().any(|(number, _)| *number == completion.qp_num)
 }
 
 impl Channel {
@@ -315,10 +342,21 @@ impl Channel {
             // SAFETY: the adapter has filled the buffer, and the work's maker vouched for the target.
             unsafe { ptr::copy_nonoverlapping(source, target, length as usize) };
         }
+        // A peer's target answers for ends that are gone, so in DC the word itself tells.
+        let is_gone = signal.kind == Kind::Probe
+            && rail.circuit.as_ref().zip(signal.buffer).is_some_and(|(circuit, buffer)| {
+                let word = rail.station.iface.buffers().tx.at(buffer).cast::<u64>();
+                // SAFETY: the buffer is aligned, and the adapter has filled it.
+                u64::from_le(unsafe { word.read() }) != circuit.peer_presence().1
+            });
         rail.release(&signal);
-        rail.room.update(|room| room + signal.requests);
+        if !rail.confirm_in_turn() {
+            rail.room.update(|room| room + signal.requests);
+        }
         match signal.kind {
             Kind::Plain => {}
+            Kind::Probe if is_gone => return self.lose(Status::CONNECTION_RESET),
+            Kind::Probe => rail.end_probe(),
             Kind::Ordered => self.reading.end(),
             Kind::Bulk => rail.bulk_reads.update(|reads| reads - 1),
             Kind::Last => self.end(),
@@ -344,7 +382,10 @@ impl Iface for RcPoller {
 
     fn arm(&mut self) -> bool {
         self.advance_waiting();
-        self.stations.iter().all(|station| station.iface.rc.ib.arm() && !station.collect())
+        self.stations.iter().all(|station| {
+            let has_offers = station.initiators.as_ref().is_some_and(|own| own.has_offers());
+            !has_offers && station.iface.ib.arm() && !station.collect()
+        })
     }
 
     /// A dropped endpoint has seen to its own close.
@@ -359,13 +400,14 @@ impl Drop for RcPoller {
             channel.lingers.get() && matches!(channel.life.get(), Life::Leaving | Life::Lingering)
         };
         // No connection will be attached any more.
-        self.stations.iter().for_each(|station| lock(&station.iface.rc.unattached).clear());
+        self.stations.iter().for_each(|station| lock(&station.iface.unattached).clear());
         while channels.iter().any(lingers) && start.elapsed() < LINGER {
             if !self.refill() {
                 backoff.pause();
             }
             while self.next_event().is_some() {}
         }
+        self.stations.iter().flat_map(|station| &station.initiators).for_each(|own| own.dismiss());
         channels.iter().for_each(|channel| channel.end());
         self.waiting.take();
     }

@@ -17,14 +17,14 @@ use ucs::{
 
 use super::{
     MAX_RAILS, RcPoller,
-    iface::RcVerbsIface,
+    iface::Variant,
     pair::{Greeting, Pairs},
 };
 use crate::{
     Connection, Ifaces, Notice, Peer, Port, Purpose,
     handshake::{self, Verified},
     ib::{BaseIface, IbAddress, Path},
-    registry::{self, Device, Tl},
+    registry::{Device, Tl},
     tcp::Door,
 };
 
@@ -35,18 +35,18 @@ const MAX_PORTS: usize = 16;
 type Rails = Vec<(usize, u8)>;
 
 /// A worker's ports, nearest first, each with its interface once it has one.
-struct Adapters {
+struct Adapters<V> {
     base: BaseIface,
     paths: Vec<Arc<Path>>,
-    ifaces: Mutex<Vec<Option<Arc<RcVerbsIface>>>>,
+    ifaces: Mutex<Vec<Option<Arc<V>>>>,
 }
 
-struct RcPort {
-    adapters: Arc<Adapters>,
+struct RcPort<V> {
+    adapters: Arc<Adapters<V>>,
     door: Door,
 }
 
-pub(crate) fn open(ifaces: &mut Ifaces, devices: &[Device]) -> Result<()> {
+pub(crate) fn open<V: Variant>(ifaces: &mut Ifaces, devices: &[Device]) -> Result<()> {
     let settings = &ifaces.worker.settings;
     let path = |device: &Device| {
         let Device::Ib(port) = device else { return None };
@@ -55,15 +55,18 @@ pub(crate) fn open(ifaces: &mut Ifaces, devices: &[Device]) -> Result<()> {
                 .because(format_args!("{} has no shared receive queues", port.name))),
             _ => Path::new(port, &settings.rdma),
         };
-        path.inspect_err(|error| ucs::warn_once!("rc_verbs leaves a port out: {error}"))
+        path.inspect_err(|error| ucs::warn_once!("{} leaves a port out: {error}", V::TL.name))
             .ok()
             .map(Arc::new)
     };
     let paths: Vec<_> = devices.iter().filter_map(path).take(MAX_PORTS).collect();
     if !paths.is_empty() {
+        // The variants have one poller.
         let base = ifaces.fabrics.ib.base(&ifaces.worker)?;
-        ifaces.fabrics.ib.rc = Some(Box::new(RcPoller::new(base.clone())));
-        let adapters = Arc::new(Adapters { base, ifaces: vec![None; paths.len()].into(), paths });
+        let base =
+            ifaces.fabrics.ib.rc.get_or_insert_with(|| Box::new(RcPoller::new(base))).base.clone();
+        let adapters =
+            Arc::new(Adapters::<V> { base, ifaces: vec![None; paths.len()].into(), paths });
         ifaces
             .ports
             .push(Arc::new(RcPort { adapters, door: Door::for_handshakes(&ifaces.worker)? }));
@@ -71,21 +74,30 @@ pub(crate) fn open(ifaces: &mut Ifaces, devices: &[Device]) -> Result<()> {
     Ok(())
 }
 
-impl Adapters {
-    fn iface(&self, index: usize) -> Result<Arc<RcVerbsIface>> {
+impl<V: Variant> Adapters<V> {
+    fn iface(&self, index: usize) -> Result<Arc<V>> {
         let path = self.paths.get(index).filter(|path| path.port.is_up());
         let path = path.ok_or_else(|| Status::UNREACHABLE.because("the RDMA port is down"))?;
         let slot = &mut lock(&self.ifaces)[index];
         if let Some(iface) = slot {
             return Ok(iface.clone());
         }
-        Ok(slot.insert(Arc::new(RcVerbsIface::new(self.base.clone(), path.clone())?)).clone())
+        Ok(slot.insert(Arc::new(V::new(self.base.clone(), path.clone())?)).clone())
     }
 
     /// Queue pairs through these ports of ours, each with the number of the acceptor's.
     fn pairs(&self, rails: impl Iterator<Item = (usize, u8)>) -> Result<Pairs> {
-        let ifaces = rails.map(|(own, port)| Ok((self.iface(own)?, port)));
-        Pairs::new(ifaces.collect::<Result<_>>()?)
+        let pairs = rails.enumerate().map(|(rail, (own, port))| self.iface(own)?.pair(rail, port));
+        pairs.collect::<Result<_>>().map(Pairs)
+    }
+
+    /// What follows a greeting.
+    async fn read_cards(socket: &Socket, greeting: &Greeting) -> rustix::io::Result<Vec<u8>> {
+        let mut cards = vec![0; V::CARD * greeting.ends.len()];
+        if !cards.is_empty() {
+            socket.read_exact(&mut cards).await?;
+        }
+        Ok(cards)
     }
 
     fn most_rails(&self) -> usize {
@@ -96,8 +108,10 @@ impl Adapters {
     async fn join(&self, verified: Verified, rails: &[(usize, u8)]) -> Result<Connection> {
         let pairs = self.pairs(rails.iter().copied())?;
         let (answer, _) = verified.commit(&pairs.greeting(), &[]).await?;
-        let connection = pairs.connect(Greeting::decode(&answer)?)?;
-        let broken = |error| Error::os("handshake", error);
+        let (greeting, broken) =
+            (Greeting::decode(&answer)?, |error| Error::os("handshake", error));
+        let cards = Self::read_cards(&verified.socket, &greeting).await.map_err(broken)?;
+        let connection = pairs.connect(greeting, &cards)?;
         verified.socket.write_all(&[0], &[]).await.map_err(broken)?;
         verified.socket.read_exact(&mut [0]).await.map_err(broken)?;
         Ok(connection)
@@ -108,9 +122,14 @@ impl Adapters {
         let hello = handshake::answer(&socket, worker.identity).await?;
         let mut bytes = [0; Greeting::LENGTH];
         socket.read_exact(&mut bytes).await.ok()?;
-        let made = Greeting::decode(&bytes).and_then(|greeting| {
+        let greeting = Greeting::decode(&bytes);
+        let cards = match &greeting {
+            Ok(greeting) => Self::read_cards(&socket, greeting).await.ok()?,
+            Err(_) => Vec::new(),
+        };
+        let made = greeting.and_then(|greeting| {
             let pairs = self.pairs(greeting.ends.iter().map(|end| (end.port.into(), end.port)))?;
-            Ok((pairs.greeting(), pairs.connect(greeting)?))
+            Ok((pairs.greeting(), pairs.connect(greeting, &cards)?))
         });
         let part = made.as_ref().map(|(answer, _)| (&answer[..], &[][..])).map_err(Clone::clone);
         handshake::conclude(&socket, worker.is_crossing(&hello), part).await?;
@@ -143,7 +162,7 @@ fn match_ports(own: usize, theirs: usize, reach: impl Fn(usize, usize) -> Option
     rails
 }
 
-impl RcPort {
+impl<V: Variant> RcPort<V> {
     /// The rails to `peer`, and the address of its door.
     fn plan<'a>(&self, peer: &'a Peer) -> Result<(Rails, &'a [u8])> {
         let mut reader = Reader(peer.port(self.tl())?);
@@ -159,22 +178,23 @@ impl RcPort {
         })?;
         let paths = &self.adapters.paths;
         let mut rails = match_ports(paths.len(), ports.len(), |own, port| {
-            paths[own].reach(&ports[port]).filter(|_| paths[own].port.is_up())
+            let (own, port) = (&paths[own], &ports[port]);
+            own.reach(port).filter(|_| own.port.is_up() && V::suits(&own.address, port))
         });
         rails.truncate(self.adapters.most_rails().min(most.into()));
         if rails.is_empty() {
             return Err(Status::UNREACHABLE.because(
                 "no RDMA port that is up shares a network and partition with one of the peer's \
-                 (see UCX_NET_DEVICES, UCX_IB_GID_INDEX and UCX_IB_PKEY)",
+                 (see UCX_NET_DEVICES, UCX_IB_GID_INDEX and UCX_IB_PKEY; DC also needs equal MTUs)",
             ));
         }
         Ok((rails, reader.0))
     }
 }
 
-impl Port for RcPort {
+impl<V: Variant> Port for RcPort<V> {
     fn tl(&self) -> &'static Tl {
-        &registry::RC_VERBS
+        V::TL
     }
 
     fn address(&self) -> Result<Vec<u8>> {

@@ -2,30 +2,36 @@
 
 use std::{
     cell::{Cell, RefCell},
+    collections::VecDeque,
     ptr::NonNull,
     rc::Rc,
     slice,
     sync::Arc,
+    time::{Duration, Instant},
 };
 
-use rustc_hash::FxHashMap;
-use ucs::Status;
+use rustc_hash::{FxHashMap, FxHashSet};
+use ucs::{Status, sync::Backoff};
 
-use super::{channel::Channel, iface::RcVerbsIface};
+use super::{channel::Channel, dc::Initiators, iface::RcIface};
 use crate::ib::{
-    Cq,
-    sys::{self, Wc},
+    Cq, Qp,
+    sys::{self, SendWr, Target, Wc},
 };
 
 /// The most completions that one call of the driver takes.
 const POLL: usize = 16;
 /// Receives are posted again this many at a time, or a quarter of a short queue.
 const REPOST: u32 = 32;
-/// The `wr_id` of all but receives.
+/// The `wr_id` of all but receives, whose own are below both, and that of [`Station::flush`].
 pub(super) const SENT: u64 = u64::MAX;
-/// No pair has this number, since those have 24 bits.
-const NOBODY: u32 = u32::MAX;
-const NO_RECENT: (u32, *const Channel) = (NOBODY - 1, std::ptr::null());
+pub(super) const MARK: u64 = SENT - 1;
+/// The numbers of rails are below this one.
+pub(super) const MOST_NUMBERS: u32 = u32::MAX - 1;
+pub(super) const NOBODY: u32 = u32::MAX;
+const NO_RECENT: (u32, *const Channel) = (MOST_NUMBERS, std::ptr::null());
+/// Far longer than an adapter takes to flush a stopped pair.
+const FLUSH_TIME: Duration = Duration::from_millis(100);
 
 /// Completions that were taken from the queue. Those from `next` to `end` are still to be handled.
 pub(super) struct Batch {
@@ -49,6 +55,8 @@ impl Batch {
 pub(super) struct Station {
     /// The channel and the rail of each pair, by the pair's number.
     pub channels: RefCell<FxHashMap<u32, (Rc<Channel>, usize)>>,
+    /// The numbers of the rails that have posted since they were last seen to rest.
+    pub active: RefCell<FxHashSet<u32>>,
     pub batch: RefCell<Batch>,
     /// The receive buffers that are not posted.
     pub consumed: RefCell<Vec<u32>>,
@@ -63,24 +71,49 @@ pub(super) struct Station {
     cq: Arc<Cq>,
     /// The first receive buffer and the distance to the next, once the port carries messages.
     rx: Cell<Option<(NonNull<u8>, usize)>>,
-    pub iface: Arc<RcVerbsIface>,
+    /// Stopped pairs, each with the time until which it may still give back a receive buffer.
+    retired: RefCell<VecDeque<(Instant, Qp)>>,
+    /// Present if the port's interface is of DC.
+    pub initiators: Option<Box<Initiators>>,
+    pub iface: Arc<RcIface>,
 }
 
 impl Station {
-    pub fn new(iface: Arc<RcVerbsIface>) -> Self {
+    pub fn new(iface: Arc<RcIface>, initiators: Option<Box<Initiators>>) -> Self {
         Self {
             channels: RefCell::default(),
+            active: RefCell::default(),
             batch: Batch { completions: vec![Wc::default(); POLL], next: 0, end: 0 }.into(),
             consumed: RefCell::default(),
-            repost_at: REPOST.min(iface.rc.rx_length / 4) as usize,
+            repost_at: REPOST.min(iface.rx_length / 4) as usize,
             free: RefCell::default(),
-            room: iface.rc.requests.into(),
-            scarce: iface.rc.requests / 2,
+            room: iface.requests.into(),
+            scarce: iface.requests / 2,
             recent: NO_RECENT.into(),
-            cq: iface.rc.ib.cq.clone(),
+            cq: iface.ib.cq.clone(),
             rx: None.into(),
+            retired: RefCell::default(),
+            initiators,
             iface,
         }
+    }
+
+    /// The channel of the rail with this number, and the rail's index in it.
+    #[inline(always)]
+    pub fn find(&self, number: u32) -> Option<(Rc<Channel>, usize)> {
+        self.channels.borrow().get(&number).cloned()
+    }
+
+    /// Fills the start of `completions`, each with its rail's number, and tells how many there were.
+    #[inline(always)]
+    fn poll(&self, completions: &mut [Wc]) -> usize {
+        let count = self.cq.poll(completions);
+        if count > 0
+            && let Some(initiators) = &self.initiators
+        {
+            initiators.attribute(self, completions, count);
+        }
+        count
     }
 
     /// Called for each connection whose messages go through this port.
@@ -118,7 +151,7 @@ impl Station {
         if batch.end > 0 && self.consumed.borrow().len() >= self.repost_at {
             self.repost();
         }
-        (batch.next, batch.end) = (0, self.cq.poll(&mut batch.completions));
+        (batch.next, batch.end) = (0, self.poll(&mut batch.completions));
         batch.end > 0
     }
 
@@ -137,7 +170,7 @@ impl Station {
         let Batch { completions, next, end } = &mut *self.batch.borrow_mut();
         loop {
             completions.resize(*end + POLL, Wc::default());
-            let count = self.cq.poll(&mut completions[*end..]);
+            let count = self.poll(&mut completions[*end..]);
             *end += count;
             if count < POLL {
                 return next < end;
@@ -163,7 +196,46 @@ impl Station {
             completion.qp_num = NOBODY;
         }
         self.recent.set(NO_RECENT);
+        self.active.borrow_mut().remove(&number);
         self.channels.borrow_mut().remove(&number);
+    }
+
+    /// Waits until the adapter is through with the requests of a stopped pair, as the completion of
+    /// one more shows. False if it does not say so.
+    pub fn flush(&self, qp: &Qp) -> bool {
+        let mut mark =
+            SendWr::new(MARK, sys::WR_SEND, sys::SEND_SIGNALED, &[], Target { none: () });
+        let (start, mut backoff) = (Instant::now(), Backoff::default());
+        // SAFETY: it has no bytes.
+        let is_posted = unsafe { qp.post_send(&mut mark) }.is_ok();
+        while is_posted && start.elapsed() < FLUSH_TIME {
+            let seen = self.batch.borrow().end;
+            self.collect();
+            let Batch { completions, end, .. } = &*self.batch.borrow();
+            if completions[seen..*end]
+                .iter()
+                .any(|own| own.wr_id == MARK && own.qp_num == qp.number)
+            {
+                return true;
+            }
+            backoff.pause();
+        }
+        false
+    }
+
+    /// Keeps a stopped pair for a while. If a segment was arriving on it, the adapter gives the
+    /// buffer back by a completion, which destroying the pair would forestall.
+    pub fn retire(&self, qp: Qp) {
+        self.destroy_retired();
+        self.retired.borrow_mut().push_back((Instant::now() + FLUSH_TIME, qp));
+    }
+
+    /// Destroys those whose time is up. True if none is left.
+    pub fn destroy_retired(&self) -> bool {
+        let (mut retired, now) = (self.retired.borrow_mut(), Instant::now());
+        let count = retired.partition_point(|(until, _)| *until < now);
+        retired.drain(..count).for_each(|(_, qp)| self.forget(qp.number));
+        retired.is_empty()
     }
 
     /// What a failed completion means for its connection.
@@ -171,7 +243,7 @@ impl Station {
     pub fn cause(&self, completion: &Wc) -> Status {
         let words = self.cq.context.describe(completion);
         match completion.status {
-            sys::WC_WR_FLUSH_ERR if !self.iface.rc.ib.path.port.is_up() => Status::ENDPOINT_TIMEOUT,
+            sys::WC_WR_FLUSH_ERR if !self.iface.ib.path.port.is_up() => Status::ENDPOINT_TIMEOUT,
             sys::WC_WR_FLUSH_ERR => Status::CONNECTION_RESET,
             sys::WC_RETRY_EXC_ERR => {
                 ucs::diag!("a peer does not answer: {words}");

@@ -14,6 +14,12 @@ use crate::ib::sys::{self, SendWr, Sge, Target};
 const BULK_PIECE: usize = 1 << 20;
 const BULK_READS: u8 = 16;
 
+impl Remote {
+    pub(super) fn target(self) -> Target {
+        Target { rdma: sys::Rdma { remote_addr: self.address, rkey: self.rkey.short() } }
+    }
+}
+
 impl AtomicKind {
     pub(super) fn request(self, at: Remote) -> (u32, Target) {
         let (opcode, compare_add, swap) = match self {
@@ -99,7 +105,7 @@ impl Channel {
 
     fn post_piece(&self, rail: &Rail, work: &mut Work, reads: Kind) -> Option<()> {
         let (station, Local { address, length: left, lkey }) = (&rail.station, work.local);
-        let longest = station.iface.rc.ib.path.port.attributes.max_msg_sz as usize;
+        let longest = station.iface.ib.path.port.attributes.max_msg_sz as usize;
         let length = left.min(match work.action {
             Action::Send if self.credits.get() == 0 => return None,
             _ if reads == Kind::Bulk
@@ -138,9 +144,6 @@ impl Channel {
         work.local.length -= length;
         work.local.address = if address.is_null() { address } else { address.wrapping_add(length) };
 
-        let rdma = |at: &Remote| Target {
-            rdma: sys::Rdma { remote_addr: at.address, rkey: at.rkey.short() },
-        };
         let reading = &self.reading;
         let ((opcode, target), at, may_overtake) = match &mut work.action {
             Action::Send => {
@@ -148,8 +151,8 @@ impl Channel {
                 unsafe { self.post_segment(Head::MORE, 0, bytes, 0, signal.token.map(|_| signal)) };
                 return Some(());
             }
-            Action::Write(at) => ((sys::WR_RDMA_WRITE, rdma(at)), at, true),
-            Action::Read(at) => ((sys::WR_RDMA_READ, rdma(at)), at, false),
+            Action::Write(at) => ((sys::WR_RDMA_WRITE, at.target()), at, true),
+            Action::Read(at) => ((sys::WR_RDMA_READ, at.target()), at, false),
             Action::Atomic(kind, at) => (kind.request(*at), at, !reading.only_atomics.get()),
         };
         if std::mem::take(&mut work.fenced) || may_overtake && reading.overlaps(at.address, length)

@@ -1,20 +1,18 @@
 //! The queue pair and its buffers.
 
-use std::{
-    collections::BTreeMap,
-    ptr, slice,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{ptr, slice, sync::Arc};
 
 use ucs::{Error, Result, Status, wire::Reader};
 
-use super::protocol::{Route, Wire};
+use super::{
+    protocol::{Route, Wire},
+    routes::Routes,
+};
 use crate::{
     Worker,
     handshake::Hello,
     ib::{
-        Ah, Cq, IbAddress, Path, Pool, Qp,
+        Cq, IbAddress, Path, Pool, Qp,
         sys::{self, QpAttr, QpCap, SendWr, Wc},
     },
 };
@@ -26,9 +24,6 @@ const GRH: usize = 40;
 /// The receive buffers of a worker that has no peer yet.
 const FIRST_BUFFERS: u32 = 16;
 const BATCH: usize = 32;
-/// On RoCE a handle holds a MAC address, which changes when a container comes back under its old
-/// IP address. A new connection therefore replaces a handle that is older than this.
-const FRESH: Duration = Duration::from_secs(2);
 /// In the `wr_id` of a send, beside the count of sends so far.
 const SENT: u64 = 1 << 63;
 
@@ -49,12 +44,7 @@ pub struct Outlet {
     length: u32,
     posted: u64,
     completed: u64,
-    /// One for each port that has had a peer.
-    handles: Vec<Ah>,
-    /// By LID and GID: the handle's index, and when it was made.
-    ports: BTreeMap<(u16, [u8; 16]), (usize, Instant)>,
-    /// Handles that were replaced, each with the count of sends that may still use it.
-    retired: Vec<(u64, Ah)>,
+    pub routes: Routes,
 }
 
 #[cfg(all(test, not(loom)))]
@@ -78,7 +68,7 @@ impl Wire for Outlet {
         if length <= self.qp.capacity.max_inline_data as usize {
             flags |= sys::SEND_INLINE;
         }
-        let ah = self.handles[(route.target >> 32) as usize].raw();
+        let ah = self.routes.get((route.target >> 32) as usize);
         let ud = sys::Ud { ah, remote_qpn: route.target as u32, remote_qkey: QKEY };
         let (id, piece) = (SENT | (self.posted + 1), [buffers.sge(slot, length)]);
         let mut request = SendWr::new(id, sys::WR_SEND, flags, &piece, sys::Target { ud });
@@ -98,20 +88,14 @@ impl Wire for Outlet {
         if self.buffers.is_none() {
             self.buffers = Some(Pool::new(domain, self.length, mtu)?);
         }
-        let port = (peer.lid, peer.gid);
-        let known = self.ports.get(&port).copied();
-        if known.is_none_or(|(_, made)| self.path.port.is_roce() && made.elapsed() > FRESH) {
-            let handle = Ah::new(&domain.context, self.path.route(&peer))?;
-            let index = known.map_or(self.handles.len(), |(index, _)| index);
-            self.retired.retain(|(posted, _)| *posted > self.completed);
-            match self.handles.get_mut(index) {
-                Some(old) => self.retired.push((self.posted, std::mem::replace(old, handle))),
-                None => self.handles.push(handle),
-            }
-            self.ports.insert(port, (index, Instant::now()));
-        }
-        let target = (self.ports[&port].0 as u64) << 32 | u64::from(number);
+        let index = self.routes.hold(&self.path, &peer, self.posted)?;
+        let target = (index as u64) << 32 | u64::from(number);
         Ok(Route { target, mtu: mtu.min(peer.mtu_bytes()) })
+    }
+
+    fn release(&mut self, route: Route) {
+        self.routes.release((route.target >> 32) as usize, self.posted);
+        self.routes.sweep(self.completed);
     }
 
     fn is_crossing(&self, hello: &Hello) -> bool {
@@ -161,9 +145,7 @@ impl Datagrams {
                 length,
                 posted: 0,
                 completed: 0,
-                handles: Vec::new(),
-                ports: BTreeMap::new(),
-                retired: Vec::new(),
+                routes: Routes::default(),
             },
             buffers: None,
             first_left: FIRST_BUFFERS,
@@ -229,6 +211,7 @@ impl Datagrams {
             }
             if completion.wr_id & SENT != 0 {
                 self.outlet.completed = completion.wr_id & !SENT;
+                self.outlet.routes.sweep(self.outlet.completed);
                 continue;
             }
             let (buffers, is_kept) = match &self.buffers {

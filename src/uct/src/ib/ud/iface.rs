@@ -77,6 +77,12 @@ impl UdEp {
         self.station.with(|_, outlet| outlet.break_queue_pair());
     }
 
+    /// The worker's address handles.
+    #[cfg(all(test, not(loom)))]
+    pub(crate) fn count_routes(&self) -> usize {
+        self.station.with(|_, outlet| outlet.routes.count())
+    }
+
     /// Whether closing delivers what has not been acknowledged, as it does at first.
     pub fn set_lingering(&mut self, lingers: bool) {
         self.connection.lingers = lingers;

@@ -7,6 +7,7 @@ mod datagrams;
 mod iface;
 mod port;
 pub(crate) mod protocol;
+mod routes;
 mod station;
 
 pub use iface::{UdEp, UdVerbsIface};

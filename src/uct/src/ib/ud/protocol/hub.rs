@@ -192,6 +192,7 @@ impl Hub {
                 self.changes.push(Change::Dialed { id, result: Err(status) });
             }
             if !connection.is_owned {
+                wire.release(connection.route);
                 self.greeted.remove(&connection.remote);
                 self.connections.remove(&id);
                 return;

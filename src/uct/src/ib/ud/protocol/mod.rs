@@ -59,7 +59,10 @@ pub trait Wire {
     /// Sends `head` and `body` as one packet. False if there is no room just now.
     fn send(&mut self, route: Route, head: &[u8], body: &[u8]) -> bool;
 
+    /// For one connection, which releases it at its end.
     fn route(&mut self, address: &[u8]) -> Result<Route>;
+
+    fn release(&mut self, _route: Route) {}
 
     /// See [`crate::Worker::is_crossing`].
     fn is_crossing(&self, hello: &Hello) -> bool;

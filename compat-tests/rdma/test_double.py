@@ -1,0 +1,209 @@
+"""DC on a double of libibverbs and libmlx5, which RC and UD pass too."""
+
+import os
+import re
+import struct
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+
+from harness import RUCX_PREFIX, Library, Namespace, require, run
+from harness.cases import read_cases
+from harness.mpi import BROKEN, MPICH4, OPENMPI4
+from harness.process import Result
+from rdma.batch import Fabric, Job
+from rdma.jobs import DC, NOT_ON_RDMA, RC, UD, Jobs, rust_tests
+
+HERE = Path(__file__).parent
+DOUBLES = HERE / "doubles"
+UCP = HERE.parent / "ucp"
+#: The double's third adapter has no DC.
+FABRIC = Fabric(("mlx5_0:1", "mlx5_1:1"), None)
+WITHOUT_DC = "mlx5_2:1"
+#: Gives the namespace a /dev of its own, with the double's fabric in it.
+_DEVICES = """
+mount -t tmpfs tmpfs "$1" && cd "$1" && mkdir infiniband shm && : >infiniband/uverbs0 &&
+for name in null zero urandom; do : >$name && mount --bind /dev/$name $name || exit; done &&
+mount --rbind . /dev
+"""
+
+
+@pytest.fixture(scope="module")
+def libraries(compile_c):
+    """Each installed library, and the double that takes its place."""
+
+    def build(name, *sources):
+        linking = f"-Wl,-Bsymbolic,--version-script={DOUBLES / name}.map,-soname,{name}.so.1"
+        flags = ["-shared", "-fPIC", "-fno-strict-aliasing", linking]
+        return compile_c.build(*sources, flags=flags)
+
+    parts = ("verbs", "pairs", "adapter", "fabric")
+    verbs = build("libibverbs", *(DOUBLES / f"{part}.c" for part in parts))
+    doubles = {"libibverbs": verbs, "libmlx5": build("libmlx5", DOUBLES / "mlx5.c", verbs)}
+    compiler = os.environ.get("CC", "cc")
+    return {
+        run([compiler, f"-print-file-name={name}.so.1"]).stdout.strip(): double
+        for name, double in doubles.items()
+    }
+
+
+@dataclass
+class Double:
+    net: Namespace
+
+    def run(self, job: Job, **env: object) -> Result:
+        # Only a peer that is gone leaves the double without an answer.
+        settings = {"UCX_RC_TIMEOUT": "10ms", **job.env, **env}
+        return self.net.run(job.command, env=settings, timeout=job.timeout)
+
+    def counters(self) -> dict[str, int]:
+        source = re.search(r"struct counters \{(.*?)\}", (DOUBLES / "model.h").read_text(), re.S)
+        names = re.findall(r"(\w+)[,;]", source[1])
+        with open(f"/proc/{self.net.pid}/root/dev/infiniband/uverbs0", "rb") as fabric:
+            values = struct.unpack(f"{len(names)}Q", fabric.read(8 * len(names)))
+        return dict(zip(names, values, strict=True))
+
+
+@pytest.fixture
+def double(libraries, net, tmp_path):
+    (tmp_path / "dev").mkdir()
+    net.configure("sh", "-c", _DEVICES, "sh", tmp_path / "dev")
+    for installed, substitute in libraries.items():
+        net.configure("mount", "--bind", substitute, require(Path(installed)))
+    return Double(net)
+
+
+@pytest.fixture(scope="module")
+def jobs(compile_c):
+    return Jobs(FABRIC, Library.find("rucx"), compile_c)
+
+
+pytestmark = pytest.mark.usefixtures("rucx")
+
+
+def assert_all_passed(result, count):
+    assert "skipped" not in result.output
+    assert f"ok. {count} passed" in result.output
+
+
+#: These wait for seconds, and the guest runs them.
+SLOW = ("a_peer_that_computes_is_not_lost", "a_dead_peer_wakes_a_sleeper")
+
+
+@pytest.mark.parametrize(
+    ("link", "counter"), [(DC, "dc_sends"), (RC, "rc_requests"), (UD, "ud_requests")], ids=str
+)
+def test_conformance(double, jobs, link, counter):
+    names = [name for name in rust_tests(link.transport) if not name.endswith(SLOW)]
+    assert_all_passed(double.run(jobs.rust(link, "--exact", *names)), len(names))
+    counters = double.counters()
+    assert counters[counter] > 5000
+    assert (counters["rc_pairs"] > 0, counters["targets"] > 0) == (link == RC, link == DC)
+
+
+@pytest.mark.parametrize("peers", [300, pytest.param(10_000, marks=pytest.mark.soak)])
+def test_queue_pairs_do_not_grow_with_peers(double, jobs, peers):
+    job = jobs.rust(DC, "a_crowd_is_served_while_some_of_it_dies")
+    job = replace(job, command=["sh", "-c", 'ulimit -n hard; exec "$@"', "sh", *job.command])
+    assert_all_passed(double.run(job, TEST_DC_PEERS=peers), 1)
+    counters = double.counters()
+    print(counters)
+    assert (counters["rc_pairs"], counters["targets"]) == (0, 1 + peers)
+    assert counters["most_initiators_on_a_queue"] == 8
+    assert counters["timeouts"] == peers // 25
+
+
+#: Each with the counters that must show its traffic.
+CASES = {
+    "tag_random": {"both_directions": "sends reads"},
+    "rma": {
+        "contiguous": "writes reads",
+        "worker_flush": "",
+        "fence_orders_gets_and_puts": "reads",
+    },
+    "atomic": {"every_operation": "atomics"},
+    "wakeup": {"sender_sleeps_on_a_full_path": "sends"},
+    "adapter": {
+        "target_never_calls_progress": "writes reads atomics",
+        "dead_peer_fails_its_endpoint": "",
+        "queue_pair_error_fails_both_ends": "",
+        "flushed_sends_outlive_the_sender": "sends",
+    },
+}
+
+
+def dc_cases():
+    """Those above, and in the long tests every other that runs over TCP."""
+    for source in [*sorted(UCP.glob("*.c")), HERE / "adapter.c"]:
+        quick = CASES.get(source.stem, {})
+        for name, labels in read_cases(source):
+            if name in quick or ("tcp" in labels and name not in NOT_ON_RDMA):
+                marks = [] if name in quick else [pytest.mark.soak]
+                traffic = quick.get(name, "").split()
+                yield pytest.param(source, name, traffic, marks=marks, id=f"{source.stem}-{name}")
+
+
+@pytest.mark.parametrize(("source", "name", "traffic"), list(dc_cases()))
+def test_ucp_on_dc(double, jobs, source, name, traffic):
+    # Rails then have to take turns.
+    env = {
+        "UCX_DC_MLX5_NUM_DCI": 1,
+        **({"UCX_ATOMIC_MODE": "device"} if "atomics" in traffic else {}),
+    }
+    double.run(jobs.case(DC, source, name, "rounds=3"), **env)
+    counters = double.counters()
+    assert counters["rc_requests"] == 0 or "atomics" in traffic
+    assert all(counters[f"dc_{kind}"] > 0 for kind in traffic), counters
+
+
+@pytest.mark.soak
+@pytest.mark.client
+@pytest.mark.parametrize("program", ["point_to_point", "one_sided", "collectives"])
+# Those of conda-forge bring a libibverbs of their own.
+@pytest.mark.parametrize("mpi", [OPENMPI4, MPICH4], ids=str)
+def test_mpi_on_dc(double, jobs, mpi, program):
+    source = HERE.parent / f"mpi/programs/{program}.c"
+    result = double.run(jobs.mpi(DC, mpi, source, *BROKEN[mpi]))
+    assert "passed on 2 ranks" in result.output
+    assert double.counters()["dc_sends"] > 100
+
+
+def test_flushed_sends_outlive_the_sender_on_rc(double, jobs):
+    double.run(jobs.case(RC, HERE / "adapter.c", "flushed_sends_outlive_the_sender"))
+
+
+def test_uct_interface(double, jobs):
+    options = ["link=dc_mlx5", f"device={FABRIC.ports[0]}"]
+    for topic, name in [("am", "copied_messages"), ("rma", "registered_memory")]:
+        double.run(jobs.case(DC, HERE.parent / f"uct/{topic}.c", name, *options))
+    assert double.counters()["dc_sends"] > 0
+
+
+@pytest.mark.parametrize(
+    ("tls", "device", "chosen"),
+    [
+        *((name, FABRIC.ports[0], "dc_mlx5") for name in ("dc", "dc_x", "dc_mlx5")),
+        *((name, FABRIC.ports[0], "rc_verbs") for name in ("ib", "^sm,self")),
+        ("dc", WITHOUT_DC, "rc_verbs"),
+    ],
+)
+def test_dc_is_chosen_by_name_where_both_ends_have_it(double, jobs, tls, device, chosen):
+    job = jobs.case(replace(DC, transport=tls), HERE / "adapter.c", "transport_is_named")
+    result = double.run(job, UCX_NET_DEVICES=device)
+    assert f"uses {chosen}" in result.stdout
+    assert "WARN" not in result.output
+    assert (double.counters()["dc_sends"] > 0) == (chosen == "dc_mlx5")
+
+
+def test_tools_show_it(double):
+    def tool(*command, **env):
+        return double.net.run(
+            [RUCX_PREFIX / "bin" / command[0], *command[1:]], env=env, check=False
+        )
+
+    listed = re.findall(r"Transport: dc_mlx5\n#\s+Device: (\S+)", tool("ucx_info", "-d").stdout)
+    assert tuple(listed) == FABRIC.ports
+    assert re.search(r"dc +usable", tool("rucx", "doctor").stdout)
+    lacking = tool("rucx", "doctor", UCX_NET_DEVICES=WITHOUT_DC).stdout
+    assert re.search(r"dc +unavailable +no selected adapter has it", lacking)

@@ -1,0 +1,252 @@
+//! How the peers of `dc_mlx5` share one target and a few initiators.
+
+use std::{ptr, time::Duration};
+
+use ucs::Status;
+
+use super::rig::{DEADLINE, Inbox, Node, Transport, dial, until};
+use crate::{
+    Ep, Event, Iface, Lane, Notice, Sent,
+    rdma::{Action, Local, Work},
+};
+
+type Setting = (&'static str, &'static str);
+
+/// One end of a connection. Its messages are numbered, and must arrive in that order.
+struct End {
+    lane: Lane,
+    /// In every message of the connection.
+    name: u32,
+    sent: u32,
+    received: u32,
+    lost: Option<Status>,
+}
+
+impl End {
+    /// Every other message is too long to go inline.
+    fn message(&self, number: u32) -> Vec<u8> {
+        [self.name, number].map(u32::to_le_bytes).concat().repeat(1 + number as usize % 2 * 30)
+    }
+
+    fn try_send(&mut self) -> bool {
+        let message = self.message(self.sent);
+        let is_sent = self.lane.send(0, &[], &mut &message[..]) == Sent::Done;
+        self.sent += u32::from(is_sent);
+        is_sent
+    }
+}
+
+/// A worker and its ends, whose cookies are their indices.
+struct Member {
+    node: Node,
+    ends: Vec<End>,
+}
+
+impl Member {
+    fn attach(&mut self, connection: crate::Connection, name: u32) {
+        let lane = self.node.ifaces.attach(connection, self.ends.len() as u64).unwrap();
+        self.ends.push(End { lane, name, sent: 0, received: 0, lost: None });
+    }
+
+    fn poll(&mut self) {
+        while let Some(event) = self.node.ifaces.fabrics.poll(&mut Inbox::default()) {
+            match event {
+                Event::Message { cookie, data, remaining: 0, .. } => {
+                    let end = &mut self.ends[cookie as usize];
+                    assert_eq!(data, end.message(end.received));
+                    end.received += 1;
+                }
+                Event::Lost { cookie, status } => self.ends[cookie as usize].lost = Some(status),
+                event => panic!("nothing should have caused {event:?}"),
+            }
+        }
+    }
+}
+
+/// A hub, whose n-th end leads to the n-th peer. Dropping a peer's interfaces first, as dropping a
+/// member does, ends it without a word.
+struct Star {
+    hub: Member,
+    peers: Vec<Option<Member>>,
+    settings: Vec<Setting>,
+}
+
+impl Star {
+    fn new(peers: usize, settings: &[Setting]) -> Option<Self> {
+        let usual =
+            [("KEEPALIVE_INTERVAL", "inf"), ("RC_TIMEOUT", "8ms"), ("IB_RX_QUEUE_LEN", "256")];
+        let settings = [&usual, settings].concat();
+        let hub = Member { node: Node::new(Transport::Dc, 0, &settings)?, ends: Vec::new() };
+        let mut star = Self { hub, peers: Vec::new(), settings };
+        (0..peers).for_each(|_| star.add_peer());
+        Some(star)
+    }
+
+    fn add_peer(&mut self) {
+        // One that never sleeps needs fewer descriptors.
+        let node = Node::open(Transport::Dc, 1, &self.settings, false).unwrap();
+        let mut peer = Member { node, ends: Vec::new() };
+        let name = self.peers.len() as u32;
+        peer.attach(dial(&peer.node, self.hub.node.peer()).unwrap(), name);
+        let mail = self.hub.node.worker.take_mail(DEADLINE).pop();
+        let Some(Notice::Accepted { connection, .. }) = mail else {
+            panic!("the hub was not told")
+        };
+        self.hub.attach(connection, name);
+        self.peers.push(Some(peer));
+    }
+
+    fn end(&mut self, peer: usize) -> &mut End {
+        &mut self.peers[peer].as_mut().unwrap().ends[0]
+    }
+
+    fn poll(&mut self) {
+        self.hub.poll();
+        self.peers.iter_mut().flatten().for_each(Member::poll);
+    }
+
+    /// Has the hub send `count` more messages to a peer, and waits for them.
+    fn serve(&mut self, peer: usize, count: u32) {
+        let all = self.hub.ends[peer].sent + count;
+        until("the peer is served", || {
+            while self.hub.ends[peer].sent < all && self.hub.ends[peer].try_send() {}
+            self.poll();
+            self.end(peer).received == all
+        });
+    }
+}
+
+#[test]
+fn a_crowd_is_served_while_some_of_it_dies() {
+    const MESSAGES: u32 = 4;
+    let count = std::env::var("TEST_DC_PEERS").map_or(300, |count| count.parse().unwrap());
+    let Some(mut star) = Star::new(count, &[("DC_MLX5_NUM_DCI", "8")]) else { return };
+    let is_dead = |peer: usize| peer % 25 == 3;
+    star.peers
+        .iter_mut()
+        .enumerate()
+        .for_each(|(peer, member)| _ = member.take_if(|_| is_dead(peer)));
+    // The hub asks for all its turns at once. Each peer answers what has come.
+    let mut waiting = Vec::from_iter(0..count);
+    until("all are served or lost", || {
+        star.hub.poll();
+        waiting.retain(|&peer| {
+            let own = &mut star.hub.ends[peer];
+            while own.sent < MESSAGES && own.try_send() {}
+            if let Some(member) = star.peers[peer].as_mut().filter(|_| own.sent > 0) {
+                member.poll();
+                let end = &mut member.ends[0];
+                while end.sent < end.received && end.try_send() {}
+            }
+            own.received < MESSAGES && own.lost.is_none()
+        });
+        waiting.is_empty()
+    });
+    for (peer, end) in star.hub.ends.iter().enumerate() {
+        let expected =
+            if is_dead(peer) { (0, Some(Status::ENDPOINT_TIMEOUT)) } else { (MESSAGES, None) };
+        assert_eq!((end.received, end.lost), expected, "peer {peer}");
+    }
+    // Every close takes a turn too.
+    star.hub.ends.clear();
+    let mut open = Vec::from_iter(star.peers.iter_mut().flatten());
+    until("all hear of the close", || {
+        open.retain_mut(|member| {
+            star.hub.poll();
+            member.poll();
+            member.ends[0].lost != Some(Status::CONNECTION_RESET)
+        });
+        open.is_empty()
+    });
+}
+
+#[test]
+fn busy_peers_get_equal_turns() {
+    let Some(mut star) = Star::new(5, &[("DC_MLX5_NUM_DCI", "1")]) else { return };
+    // The first always asks first, and never runs out of messages.
+    until("enough has been sent", || {
+        star.hub.ends.iter_mut().for_each(|end| while end.try_send() {});
+        star.poll();
+        star.hub.ends.iter().any(|end| end.sent > 2000)
+    });
+    let sent = Vec::from_iter(star.hub.ends.iter().map(|end| end.sent));
+    assert!(sent.iter().all(|sent| *sent > 1500), "{sent:?}");
+    (0..5).for_each(|peer| star.serve(peer, 0));
+}
+
+#[test]
+fn a_silent_peer_holds_up_nobody_else() {
+    let settings = [("DC_MLX5_NUM_DCI", "2"), ("RC_TIMEOUT", "inf"), ("KEEPALIVE_INTERVAL", "5ms")];
+    let Some(mut star) = Star::new(6, &settings) else { return };
+    star.peers[..4].fill_with(|| None);
+    // Their probes are never answered, and may not take both initiators.
+    for _ in 0..4 {
+        std::thread::sleep(Duration::from_millis(10));
+        (4..6).for_each(|peer| star.serve(peer, 50));
+    }
+    for member in star.peers.iter_mut().flatten().chain([&mut star.hub]) {
+        member.ends.iter_mut().for_each(|end| end.lane.set_lingering(false));
+    }
+}
+
+#[test]
+fn a_turn_that_is_not_used_passes_on_before_the_worker_sleeps() {
+    let Some(mut star) = Star::new(3, &[("DC_MLX5_NUM_DCI", "1")]) else { return };
+    let hub = &mut star.hub;
+    assert_eq!(hub.ends.iter_mut().map(End::try_send).collect::<Vec<_>>(), [true, false, false]);
+    until("the first message is confirmed", || {
+        hub.poll();
+        hub.ends[1].lane.rdma().unwrap().is_ready()
+    });
+    // The second peer's turn has come, but there is nothing for it any more.
+    while hub.ends[2].lane.arm() {
+        assert!(!hub.node.ifaces.arm(), "nothing would wake it");
+        hub.poll();
+    }
+    star.serve(2, 1);
+}
+
+#[test]
+fn a_stale_sender_is_not_heard_and_learns_it() {
+    let Some(mut star) = Star::new(1, &[("KEEPALIVE_INTERVAL", "20ms")]) else { return };
+    let lane = star.hub.ends[0].lane.rdma_mut().unwrap();
+    let (action, mut word) = (Action::Read(lane.beacon()), 0_u64);
+    let local = Local::word(ptr::from_mut(&mut word).cast());
+    // SAFETY: the word outlives the halt, which ends the hub's side without a message.
+    unsafe { lane.start(Work { action, local, fenced: false, token: Some(0) }) };
+    lane.halt();
+    star.hub.ends.clear();
+    // The next connection has the first one's cookie and presence word.
+    star.add_peer();
+    assert!(star.end(0).try_send());
+    until("the stale sender is lost", || {
+        star.poll();
+        star.end(0).lost == Some(Status::CONNECTION_RESET)
+    });
+    assert!(star.end(1).try_send());
+    until("the new one is heard", || {
+        star.poll();
+        star.hub.ends[0].received == 1
+    });
+}
+
+#[test]
+fn one_peer_cannot_pass_for_another() {
+    let Some(mut star) = Star::new(2, &[]) else { return };
+    let [Some(forger), Some(victim)] = &mut star.peers[..] else { unreachable!() };
+    let (Lane::Rc(own), Lane::Rc(other)) = (&forger.ends[0].lane, &victim.ends[0].lane) else {
+        panic!("they are not of DC")
+    };
+    own.pose_as(other);
+    assert!(forger.ends[0].try_send());
+    until("the forgery has arrived", || {
+        forger.poll();
+        forger.ends[0].lane.rdma().unwrap().is_acknowledged()
+    });
+    assert!(victim.ends[0].try_send());
+    until("the victim's message arrives", || {
+        star.poll();
+        star.hub.ends[1].received == 1
+    });
+    assert_eq!(star.hub.ends[0].received, 0);
+}

@@ -1,0 +1,98 @@
+//! The `dc_mlx5` transport: RC's protocol, on queue pairs that all peers share.
+//!
+//! A port has one target, which receives from everybody (`iface`), and a few initiators, which its
+//! rails take turns to borrow (`turns`). What a queue pair of its own would do for a rail, its
+//! [`Circuit`] does: it knows the way to the peer, marks segments as the connection's, and shows the
+//! peer that this end is still there.
+
+mod iface;
+mod turns;
+
+use std::cell::Cell;
+
+use ucs::{Result, wire::Reader};
+
+pub(crate) use self::iface::{DcIface, query_dc_devices};
+use self::turns::{Probe, Turn};
+pub(super) use self::{iface::Terminal, turns::Initiators};
+use super::{Remote, pair::End};
+use crate::ib::{Ah, Path, mlx5::Destination};
+
+/// Ends every segment, since a target's completions do not tell who sent it.
+#[derive(Clone, Copy)]
+struct Tag {
+    /// Names the receiver's rail. An interface never gives one out twice.
+    number: u32,
+    /// Only that rail's peer was told it.
+    secret: u64,
+}
+
+impl Tag {
+    const LENGTH: usize = 12;
+
+    fn encode(self) -> [u8; Self::LENGTH] {
+        let mut bytes = [0; Self::LENGTH];
+        bytes[..4].copy_from_slice(&self.number.to_le_bytes());
+        bytes[4..].copy_from_slice(&self.secret.to_le_bytes());
+        bytes
+    }
+
+    fn read(reader: &mut Reader<'_>) -> Option<Self> {
+        Some(Self { number: u32::from_le_bytes(reader.array()?), secret: reader.u64()? })
+    }
+}
+
+/// What one end of a circuit tells the other, besides its [`End`].
+#[derive(Clone, Copy)]
+pub(super) struct Card {
+    /// Opens its target.
+    key: u64,
+    tag: Tag,
+    /// Holds the tag's number for as long as this end is open. The target outlives it, and goes on
+    /// acknowledging segments that nobody will read.
+    presence: Remote,
+}
+
+impl Card {
+    pub const LENGTH: usize = Tag::LENGTH + 20;
+
+    fn write(&self, bytes: &mut Vec<u8>) {
+        bytes.extend(self.key.to_le_bytes());
+        bytes.extend(self.tag.encode());
+        self.presence.write(bytes);
+    }
+
+    pub fn read(reader: &mut Reader<'_>) -> Option<Self> {
+        Some(Self { key: reader.u64()?, tag: Tag::read(reader)?, presence: Remote::read(reader)? })
+    }
+}
+
+/// One rail's way to its peer.
+pub(super) struct Circuit {
+    pub own: Terminal,
+    peer: Card,
+    destination: Destination,
+    turn: Cell<Turn>,
+    probe: Cell<Probe>,
+    /// Whether it has sent since its last probe.
+    pub has_sent: Cell<bool>,
+}
+
+impl Circuit {
+    pub fn new(own: Terminal, path: &Path, end: &End, peer: Card) -> Result<Box<Self>> {
+        let route = Ah::new(&path.port.domain.context, path.route(&end.address))?;
+        Ok(Box::new(Self {
+            own,
+            peer,
+            destination: Destination { route, number: end.number, key: peer.key },
+            turn: Turn::Away.into(),
+            probe: Probe::None.into(),
+            has_sent: false.into(),
+        }))
+    }
+
+    /// The word that a probe reads, and what it holds while the peer's end is open.
+    pub fn peer_presence(&self) -> (Remote, u64) {
+        (self.peer.presence, self.peer.tag.number.into())
+    }
+}
