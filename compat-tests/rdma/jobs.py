@@ -1,18 +1,16 @@
 """Builds the programs of the RDMA tests, and turns them into jobs."""
 
-import json
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 
 import pytest
 
-from harness import REPO, Compiler, Library, run
+from harness import REPO, Compiler, Library
 from harness.cases import build_cases
 from harness.mpi import Launcher, Mpi
+from harness.rust import transport_tests
 from rdma.batch import Fabric, Job
 
 _CONFORMANCE = REPO / "src/uct/src/conformance"
@@ -72,22 +70,10 @@ class Jobs:
         settings = {"UCX_TLS": link.transport, **(_SMALL_QUEUES if self.fabric.is_guest else {})}
         return replace(job, env={**settings, **job.env}, lossy=link.lossy)
 
-    @cached_property
-    def _rust_tests(self) -> Path:
-        """Built with the whole workspace's features, as `make test` has built it already."""
-        build = [os.environ.get("CARGO", "cargo"), "test", "--locked", "--workspace", "--lib"]
-        lines = run([*build, "--no-run", "--message-format=json"], cwd=REPO, timeout=1200).stdout
-        built = [message for message in map(json.loads, lines.splitlines()) if "target" in message]
-        tests = (
-            message.get("executable") for message in built if message["target"]["name"] == "uct"
-        )
-        (path,) = filter(None, tests)
-        return Path(path)
-
     def rust(self, link: Link, *arguments: str) -> Job:
         """The tests of the transports' crate."""
         env = {"TEST_RDMA_PORTS": ",".join(self.fabric.ports)}
-        return self._on(link, Job([self._rust_tests, *arguments], env))
+        return self._on(link, Job([transport_tests(), *arguments], env))
 
     def case(self, link: Link, source: Path, name: str, *options: str) -> Job:
         """A C case, which takes `link` for what it calls tcp."""

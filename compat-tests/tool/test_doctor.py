@@ -31,7 +31,10 @@ def test_a_healthy_machine(tool, net_pair):
     assert report["ok"]
     for name in ["self", "posix", "sysv", "cma", "tcp"]:
         assert findings(report, name, "usable")
-    for name in ["knem", "xpmem", "ugni"]:
+    for name in ["knem", "xpmem"]:
+        device = f"/dev/{name}"
+        assert Path(device).exists() or f"no {device}" in findings(report, name, "unavailable")
+    for name in ["ugni"]:
         assert "not in this rucx" in findings(report, name, "unavailable")
     for name, device in [("cuda", "/dev/nvidiactl"), ("rocm", "/dev/kfd")]:
         assert Path(device).exists() or "none is here" in findings(report, name, "unavailable")

@@ -136,12 +136,15 @@ static void add_repeatedly(struct peer *parent, void *transports)
     free(address);
 }
 
-/* A local peer adds with its CPU while the owner adds on behalf of a TCP peer. */
+/* A local peer adds with its CPU while the owner adds on behalf of a TCP peer. Options: local=TLS,
+ * and own=1 for a word on the heap. */
 CASE(local_and_tcp_peers_share_a_word)
 {
-    struct peer peers[] = {peer_spawn(add_repeatedly, "sm"), peer_spawn(add_repeatedly, "tcp")};
+    struct peer peers[] = {peer_spawn(add_repeatedly, (void *)option("local", "sm")),
+                           peer_spawn(add_repeatedly, "tcp")};
     struct node node = node_open(FEATURES);
-    struct region region = region_map(node.context, NULL, 8);
+    void *own = option_long("own", 0) ? zeroed(8) : NULL;
+    struct region region = region_map(node.context, own, 8);
     size_t length;
     void *address = worker_address(node.worker, &length);
     uint64_t *word = memset(region.base, 0, 8), local_adds, remote_adds;
@@ -157,5 +160,6 @@ CASE(local_and_tcp_peers_share_a_word)
     peer_join_all();
     region_unmap(&region);
     node_close(&node);
+    free(own);
     free(address);
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use ::ucp::{Allocation, Memory, RemoteKey, Rights};
+use ::ucp::{Allocation, Memory, Rights};
 use ucs::os::{Placement, page_size};
 
 use super::*;
@@ -213,9 +213,8 @@ pub unsafe extern "C" fn ucp_ep_rkey_unpack(
 ) -> ucs_status_t {
     // SAFETY: the handle is live, and the caller passes a packed key and a place for the result.
     guard("ucp_ep_rkey_unpack", || unsafe {
-        let (context, rkey_p) = (object(ep)?.worker().context(), present(rkey_p, "rkey_p")?);
-        *rkey_p =
-            give(Box::new(RemoteKey::unpack(context, prefix_of(rkey_buffer, "the packed key")?)?));
+        let (ep, rkey_p) = (object(ep)?, present(rkey_p, "rkey_p")?);
+        *rkey_p = give(Box::new(ep.unpack_key(prefix_of(rkey_buffer, "the packed key")?)?));
         Ok(UCS_OK)
     })
 }

@@ -42,6 +42,7 @@ fn flags(reach: Reach) -> u64 {
         Reach::Own => MESSAGES | mapped | rendezvous,
         // Open MPI registers memory for any interface with zero-copy puts and gets.
         Reach::Mapped => MESSAGES | mapped | PEER_FAILURE,
+        Reach::Borrowed => MESSAGES | mapped | ZERO_COPY,
         Reach::Attached => ZERO_COPY | PEER_FAILURE,
         Reach::Network => MESSAGES | COPIED | rendezvous | PEER_FAILURE | remote,
     };
@@ -53,7 +54,7 @@ fn flags(reach: Reach) -> u64 {
 fn performance(reach: Reach, resource: &Resource) -> (f64, f64, f64) {
     match (reach, resource.devices.first()) {
         (Reach::Own, _) => (0.0, 10e-9, 20e9),
-        (Reach::Mapped, _) => (80e-9, 10e-9, 15e9),
+        (Reach::Mapped | Reach::Borrowed, _) => (80e-9, 10e-9, 15e9),
         (Reach::Attached, _) => (80e-9, 2e-6, 10e9),
         (Reach::Network, Some(Device::Net(interface))) => {
             let megabits = Some(interface.speed()).filter(|speed| *speed > 0).unwrap_or(10_000);

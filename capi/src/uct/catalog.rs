@@ -18,14 +18,16 @@ pub enum Reach {
     Own,
     /// They map what the memory domain has allocated.
     Mapped,
-    /// By cross-memory attach.
+    /// They map any memory, with XPMEM.
+    Borrowed,
+    /// By cross-memory attach, or KNEM.
     Attached,
     Network,
 }
 
 impl Reach {
     pub fn maps(self) -> bool {
-        matches!(self, Self::Own | Self::Mapped)
+        matches!(self, Self::Own | Self::Mapped | Self::Borrowed)
     }
 }
 
@@ -46,7 +48,8 @@ pub static COMPONENTS: LazyLock<Vec<Component>> = LazyLock::new(|| {
         let name = if tl.is_verbs() { IB } else { tl.name };
         let reach = match name {
             "self" => Reach::Own,
-            "cma" => Reach::Attached,
+            "cma" | "knem" => Reach::Attached,
+            "xpmem" => Reach::Borrowed,
             _ if tl.shares_memory() => Reach::Mapped,
             _ => Reach::Network,
         };
@@ -100,10 +103,10 @@ impl Component {
         names
     }
 
-    /// `resources`, and what they cannot work without. `cma` learns its peer's process from the
-    /// kernel, over a connection of `posix`.
+    /// `resources`, and what they cannot work without. One that only copies reaches its peer over
+    /// a connection of `posix`.
     pub fn completed(&self, mut resources: Vec<Resource>) -> Vec<Resource> {
-        if self.reach == Reach::Attached {
+        if registry::only_copies(self.name) {
             resources.push(Resource { tl: registry::POSIX.name, devices: vec![Device::Memory] });
         }
         resources
@@ -139,7 +142,7 @@ impl Component {
                 .push(self.open(self.resources(|_| true), Config::read(None, None)?.settings())?);
         }
         for context in contexts {
-            let key = RemoteKey::unpack(&context, &prefix)?;
+            let key = RemoteKey::unpack(&context, &prefix)?.attached(&context);
             if key.is_mapped() {
                 return Ok(key);
             }

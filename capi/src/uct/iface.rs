@@ -132,7 +132,7 @@ pub unsafe extern "C" fn uct_iface_open(
         if resource.tl == registry::TCP.name {
             settings.net_devices = AllowList::Only(vec![resource.devices[0].name().into()]);
         }
-        let admits_peers = reach == Reach::Attached && settings.allow_ptrace;
+        let admits_peers = resource.tl == ::uct::registry::CMA.name && settings.allow_ptrace;
         let (context, resources) = (&domain.context, domain.component.completed(vec![resource]));
         let inner = ::ucp::Worker::create_on(
             context,

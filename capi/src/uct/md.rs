@@ -132,7 +132,7 @@ pub unsafe extern "C" fn uct_md_query_tl_resources(
                 dev_name: name_field(device),
                 dev_type: match md.component.reach {
                     Reach::Own => UCT_DEVICE_TYPE_SELF,
-                    Reach::Mapped | Reach::Attached => UCT_DEVICE_TYPE_SHM,
+                    Reach::Mapped | Reach::Borrowed | Reach::Attached => UCT_DEVICE_TYPE_SHM,
                     Reach::Network => UCT_DEVICE_TYPE_NET,
                 },
                 sys_device: UCS_SYS_DEVICE_ID_UNKNOWN,

@@ -15,7 +15,11 @@ pub unsafe fn map(md: &Md, from: Allocation, length: usize, flags: c_uint) -> Re
         write: allows(UCT_MD_MEM_ACCESS_REMOTE_PUT),
     };
     // SAFETY: as the caller vouches.
-    unsafe { Memory::map(&md.context, from, length, rights) }.map(Box::new)
+    let memory = unsafe { Memory::map(&md.context, from, length, rights) }?;
+    if md.component.name == ::uct::registry::KNEM.name && (rights.read || rights.write) {
+        memory.declare_to_knem()?;
+    }
+    Ok(Box::new(memory))
 }
 
 /// # Safety

@@ -183,7 +183,8 @@ unsafe fn zero_copy(
         {
             let mut done = 0;
             for piece in pieces.clone() {
-                if !inner.copy_across(piece.address, piece.length, address + done as u64, writes)? {
+                let place = (address + done as u64, access.key);
+                if !inner.copy_across(piece.address, piece.length, place, writes)? {
                     break;
                 }
                 done += piece.length;

@@ -60,7 +60,6 @@ impl Context {
             )));
         }
         let settings = Arc::new(settings);
-        let shares_memory = resources.iter().any(|resource| is_shared_memory(resource.tl));
         Ok(Arc::new_cyclic(|context| Self {
             name: name.unwrap_or_else(|| format!("{:p}", context.as_ptr())),
             features,
@@ -68,14 +67,10 @@ impl Context {
             shared_by_threads,
             imports: uct::gpu::Imports::new(&settings).into(),
             adapters: Adapters::new(&resources, &settings),
-            regions: Regions::new(settings.clone(), shares_memory),
+            regions: Regions::new(settings.clone(), &resources),
             settings,
             resources,
             user_area,
         }))
     }
-}
-
-fn is_shared_memory(tl: &str) -> bool {
-    registry::find_tl(tl).is_some_and(registry::Tl::shares_memory)
 }

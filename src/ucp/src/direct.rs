@@ -2,7 +2,7 @@
 //! of UCT does.
 
 use ucs::{Error, Result, Status};
-use uct::Lane;
+use uct::{Lane, sm::Far};
 
 use crate::{
     Address, Endpoint, Handle, RemoteKey, Rights, Worker,
@@ -89,8 +89,8 @@ impl Endpoint {
         });
     }
 
-    /// Copies between `local` and the peer's `address` by cross-memory attach. False if the
-    /// endpoint's connection cannot.
+    /// Copies between `local` and the peer's `address`, which `key` has admitted, by cross-memory
+    /// attach or KNEM. False if the endpoint's connection cannot.
     ///
     /// # Safety
     /// `length` bytes at `local` are readable if it `writes`, and else writable.
@@ -98,15 +98,15 @@ impl Endpoint {
         &self,
         local: *mut u8,
         length: usize,
-        address: u64,
+        (address, key): (u64, &RemoteKey),
         writes: bool,
     ) -> Result<bool> {
+        let far = Far { address: key.description.extent.base, grant: key.description.grant };
+        let place = (far, address as usize - far.address);
         let copied =
             self.worker().with(|state| match &state.core.links.get(self.link.get())?.lane {
                 // SAFETY: as the caller vouches.
-                Some(Lane::Sm(lane)) => unsafe {
-                    lane.copy(local, address as usize, length, writes)
-                },
+                Some(Lane::Sm(lane)) => unsafe { lane.copy(local, place, length, writes) },
                 _ => None,
             });
         copied.transpose().map(|done| done.is_some()).map_err(|error| {

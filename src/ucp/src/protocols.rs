@@ -4,7 +4,7 @@
 use std::fmt::{self, Write};
 
 use ucs::log::{self, Level};
-use uct::registry::{CMA, Device, SELF, find_tl};
+use uct::registry::{Device, SELF, XPMEM, find_tl, only_copies};
 
 use crate::{
     core::Core,
@@ -46,7 +46,7 @@ impl Protocols<'_> {
         let moves_memory = |(tl, _): &(&str, &str)| find_tl(tl).is_some_and(|tl| tl.moves_memory());
         let adapters = self.lanes.iter().position(moves_memory).map(|at| &self.lanes[at..]);
         let (rendezvous, rendezvous_lanes) = match rest {
-            [(name, _)] if *name == CMA.name => ("rendezvous, one copy between processes", rest),
+            [(name, _)] if only_copies(name) => ("rendezvous, one copy between processes", rest),
             _ if transport == SELF.name => ("rendezvous, one copy", first),
             _ => match adapters {
                 Some(adapters) => ("rendezvous, zero-copy by RDMA", adapters),
@@ -68,7 +68,9 @@ impl Protocols<'_> {
             _ if is_local => "intra-node",
             _ => "network",
         };
-        let access = if is_local {
+        let access = if matches!(rest, [(name, _)] if *name == XPMEM.name) {
+            "copy"
+        } else if is_local {
             "copy if ucp_mem_map allocated it, else messages"
         } else if adapters.is_some() {
             "RDMA"

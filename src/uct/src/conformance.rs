@@ -53,6 +53,10 @@ suite!(dc, Dc, both_ends_send loss_follows_the_last_message
     memory_is_written_and_read_with_and_without_copies atomics_keep_their_order
     a_message_sent_in_place_keeps_its_turn every_rail_reads_a_share
     a_refused_access_fails_both_ends a_close_in_the_middle_of_a_segment_costs_no_buffer);
+suite!(xpmem, Xpmem, both_ends_send loss_follows_the_last_message an_offer_is_cancelled_or_taken
+    an_offer_is_pulled a_pull_is_helped a_withdrawn_offer_fails);
+suite!(knem, Knem, both_ends_send loss_follows_the_last_message an_offer_is_cancelled_or_taken
+    an_offer_is_pulled a_pull_is_helped a_withdrawn_offer_fails);
 suite!(tcp4, Tcp4, both_ends_send loss_follows_the_last_message);
 suite!(tcp6, Tcp6, both_ends_send loss_follows_the_last_message);
 suite!(ud, Ud, both_ends_send loss_follows_the_last_message);
@@ -230,7 +234,7 @@ fn pull(
         !matches!(pull.step(), Step::Copied | Step::Waiting)
     });
     let outcome = pull.outcome().unwrap();
-    if outcome == Step::Denied {
+    if outcome == Step::Denied && rig.transport == Transport::Cma {
         skip("the kernel denies cross-memory attach");
         return None;
     }
@@ -268,5 +272,5 @@ fn an_offer_is_cancelled_or_taken(mut rig: Rig) {
 fn an_offer_gives_no_address(mut rig: Rig) {
     let bytes = pattern(7, 100);
     assert_eq!(offer(&mut rig, &bytes).0.address(), None);
-    assert!(matches!(rig.lane(), Lane::Sm(lane) if !lane.copies_directly()));
+    assert!(matches!(rig.lane(), Lane::Sm(lane) if lane.copier().is_none()));
 }

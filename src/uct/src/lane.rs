@@ -96,8 +96,7 @@ impl Lane {
         let named = |tl: &Tl, name: &str| part(tl, &|device| device.name() == name);
         match self {
             Self::Sm(ep) if ep.is_loopback() => vec![any(&registry::SELF)],
-            Self::Sm(ep) if ep.copies_directly() => vec![any(ep.tl()), any(&registry::CMA)],
-            Self::Sm(ep) => vec![any(ep.tl())],
+            Self::Sm(ep) => [ep.tl()].into_iter().chain(ep.copier()).map(any).collect(),
             Self::Rc(ep) => ep.ports().map(|port| named(ep.tl(), &port.name)).collect(),
             Self::Tcp(ep) => vec![part(&registry::TCP, &|device| device.has_ip(ep.local_ip()))],
             Self::Ud(ep) => vec![named(&registry::UD_VERBS, ep.device())],

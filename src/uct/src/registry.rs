@@ -109,6 +109,8 @@ pub static SELF: Tl = Tl {
 
 pub static POSIX: Tl = Tl {
     families: &["sm", "shm", "mm"],
+    // In UCX that carries messages too.
+    stands_in_for: &["xpmem"],
     devices: ("UCX_SHM_DEVICES", |settings| &settings.shm_devices),
     ..Tl::new("posix", 1, memory, sm::posix::open)
 };
@@ -123,6 +125,19 @@ pub static CMA: Tl = Tl {
     families: &["sm", "shm"],
     devices: POSIX.devices,
     ..Tl::new("cma", 2, memory, sm::cma::open)
+};
+
+/// Only by name, since a peer's death in the middle of an access raises SIGBUS.
+pub static XPMEM: Tl = Tl {
+    by_default: false,
+    devices: POSIX.devices,
+    ..Tl::new("xpmem", 12, sm::xpmem::query_devices, sm::xpmem::open)
+};
+
+pub static KNEM: Tl = Tl {
+    by_default: false,
+    devices: POSIX.devices,
+    ..Tl::new("knem", 13, sm::knem::query_devices, sm::knem::open)
 };
 
 pub static RC_VERBS: Tl = Tl {
@@ -150,8 +165,8 @@ pub static UD_VERBS: Tl = Tl {
 };
 
 /// Fastest first, which is the order in which a peer is tried.
-pub static TRANSPORTS: [&Tl; 8] =
-    [&SELF, &POSIX, &SYSV, &CMA, &DC_MLX5, &RC_VERBS, &UD_VERBS, &TCP];
+pub static TRANSPORTS: [&Tl; 10] =
+    [&SELF, &POSIX, &SYSV, &CMA, &XPMEM, &KNEM, &DC_MLX5, &RC_VERBS, &UD_VERBS, &TCP];
 
 const fn gpu_tl(
     name: &'static str,
@@ -184,6 +199,11 @@ fn every_tl() -> impl Iterator<Item = &'static Tl> {
 
 pub fn find_tl(name: &str) -> Option<&'static Tl> {
     every_tl().find(|tl| tl.name == name)
+}
+
+/// Whether a transport makes no connections, and copies between the processes of a ring.
+pub fn only_copies(name: &str) -> bool {
+    [CMA.name, XPMEM.name, KNEM.name].contains(&name)
 }
 
 impl Tl {
@@ -314,7 +334,7 @@ pub fn select(settings: &Settings) -> Result<Vec<Resource>> {
     }
     if resources
         .iter()
-        .all(|resource| resource.tl == CMA.name || matches!(resource.devices[0], Device::Gpu(_)))
+        .all(|resource| only_copies(resource.tl) || matches!(resource.devices[0], Device::Gpu(_)))
     {
         return Err(Status::NO_DEVICE.because(format_args!(
             "no usable transport is left by UCX_TLS={} and UCX_NET_DEVICES={}; \
@@ -368,11 +388,12 @@ mod tests {
             ("mm, SELF", "self,posix,sysv"),
             ("^sm", "self"),
             ("^\\sm", "self,posix,sysv,cma"),
+            ("^xpmem,knem", "self,posix,sysv,cma"),
             ("rc,cuda_copy,\\posix", "posix"),
         ] {
             assert_eq!(selected(tls).unwrap(), expected, "UCX_TLS={tls}");
         }
-        for tls in ["cuda", "cma", "\\sm"] {
+        for tls in ["cuda", "cma", "knem", "\\sm"] {
             assert_eq!(selected(tls).unwrap_err().status(), Status::NO_DEVICE, "UCX_TLS={tls}");
         }
     }

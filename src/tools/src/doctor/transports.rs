@@ -14,24 +14,15 @@ use crate::install::Installation;
 const ALLOW_ATTACH: &str = "allow process_vm_readv and process_vm_writev in the seccomp profile \
                             (Docker: --cap-add SYS_PTRACE)";
 
-/// What a transport that this version lacks is to the user.
-#[derive(Clone, Copy)]
-enum Absent {
-    /// This one of ours does its work.
-    Replaced(&'static str),
-    /// It drives this hardware, whose presence this file or non-empty directory shows.
-    Drives(&'static str, Option<&'static str>),
-}
-
-const ABSENT: &[(&str, Absent)] = &[
-    ("knem", Absent::Replaced("cma")),
-    ("xpmem", Absent::Replaced("cma")),
-    ("srd", Absent::Drives("an EFA adapter", Some("/sys/module/efa"))),
-    ("gga", Absent::Drives("a BlueField adapter", None)),
-    ("gdr_copy", Absent::Drives("a GDRCopy driver", Some("/dev/gdrdrv"))),
-    ("ze", Absent::Drives("an Intel GPU", None)),
-    ("gaudi", Absent::Drives("a Gaudi accelerator", None)),
-    ("ugni", Absent::Drives("a Cray Gemini or Aries adapter", Some("/dev/kgni0"))),
+/// The transports that this version lacks, the hardware of each, and the file or non-empty
+/// directory that shows its presence.
+const ABSENT: &[(&str, &str, Option<&str>)] = &[
+    ("srd", "an EFA adapter", Some("/sys/module/efa")),
+    ("gga", "a BlueField adapter", None),
+    ("gdr_copy", "a GDRCopy driver", Some("/dev/gdrdrv")),
+    ("ze", "an Intel GPU", None),
+    ("gaudi", "a Gaudi accelerator", None),
+    ("ugni", "a Cray Gemini or Aries adapter", Some("/dev/kgni0")),
 ];
 
 pub fn try_all(installation: &Installation, settings: &Settings) -> Vec<Finding> {
@@ -69,10 +60,30 @@ pub fn try_all(installation: &Installation, settings: &Settings) -> Vec<Finding>
         }
     });
     tried
+        .chain(["xpmem", "knem"].map(|name| single_copy(installation, name)))
         .chain([rdmacm()])
         .chain(Vendor::ALL.map(gpu))
-        .chain(ABSENT.iter().map(|&(name, kind)| absent(name, kind)))
+        .chain(ABSENT.iter().map(|&(name, device, sign)| absent(name, device, sign)))
         .collect()
+}
+
+/// A transport that copies through a kernel module of its name.
+fn single_copy(installation: &Installation, name: &'static str) -> Finding {
+    let unavailable = |detail| Finding::new(name, Status::Unavailable, detail);
+    if !shows(&format!("/dev/{name}")) {
+        return unavailable(format!("it needs its kernel module, and there is no /dev/{name}"));
+    }
+    match probe::trial(installation, Mode::Pair, Some(&format!("posix,{name}"))) {
+        Ok(outcome) if outcome.messages.is_empty() => {
+            let size = SIZES[1] >> 20;
+            let detail = format!("{size} MiB between two processes; UCX_TLS must name it");
+            Finding::new(name, Status::Usable, detail)
+        }
+        Ok(outcome) => unavailable(outcome.messages[0].clone()).fix(format!(
+            "let this user read and write /dev/{name}, and install what goes with the module"
+        )),
+        Err(error) => unavailable(format!("{error:#}")).fix(format!("keep {name} out of UCX_TLS")),
+    }
 }
 
 /// `None` if this process can reach an RDMA adapter.
@@ -153,16 +164,15 @@ pub fn selection(installation: &Installation) -> Finding {
     }
 }
 
-fn absent(name: &'static str, kind: Absent) -> Finding {
+fn absent(name: &'static str, device: &str, sign: Option<&str>) -> Finding {
     let finding =
         |more| Finding::new(name, Status::Unavailable, format!("not in this rucx; {more}"));
-    match kind {
-        Absent::Replaced(ours) => finding(format!("{ours} does its work")),
-        Absent::Drives(device, None) => finding(format!("it needs {device}")),
-        Absent::Drives(device, Some(sign)) if shows(sign) => {
+    match sign {
+        None => finding(format!("it needs {device}")),
+        Some(sign) if shows(sign) => {
             finding(format!("this machine has {device}")).fix("use stock UCX for jobs that need it")
         }
-        Absent::Drives(device, _) => finding(format!("it needs {device}, and none is here")),
+        Some(_) => finding(format!("it needs {device}, and none is here")),
     }
 }
 

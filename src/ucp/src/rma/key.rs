@@ -15,13 +15,17 @@ use ucs::{
     os::page_size,
     wire::{Envelope, Flaw, Reader},
 };
-use uct::Identity;
+use uct::{
+    Identity,
+    sm::{Attachment, Grant},
+};
 
 use super::{
     Rights,
+    memory::warn_of_messages,
     region::{Extent, UNMAPPED},
 };
-use crate::{Context, gpu::GpuKey, rdma::Keys};
+use crate::{Context, Endpoint, gpu::GpuKey, rdma::Keys};
 
 const ENVELOPE: Envelope = Envelope { magic: *b"\x7frcK" };
 
@@ -34,17 +38,28 @@ pub(crate) struct Description {
     pub keys: Keys,
     /// Whether it is GPU memory, whose file has only the first page.
     pub on_gpu: bool,
+    /// Its kind is in the flags, and its handle ends the key.
+    pub grant: Grant,
 }
 
 impl Description {
     pub(super) fn pack(&self) -> Vec<u8> {
         let Extent { base, length, rights } = self.extent;
         let mut body = [self.key, base as u64, length as u64].map(u64::to_le_bytes).concat();
-        body.push(u8::from(rights.read) | u8::from(rights.write) << 1 | u8::from(self.on_gpu) << 2);
+        let (kind, handle) = self.grant.encode();
+        body.push(
+            u8::from(rights.read)
+                | u8::from(rights.write) << 1
+                | u8::from(self.on_gpu) << 2
+                | kind << 3,
+        );
         self.keys.write(&mut body);
         if let Some((machine, depot)) = self.depot {
             body.extend(machine.to_le_bytes());
             depot.write(&mut body);
+        }
+        if self.grant != Grant::None {
+            body.extend(handle.to_le_bytes());
         }
         ENVELOPE.seal(&body)
     }
@@ -59,9 +74,14 @@ impl Description {
             length,
             rights: Rights { read: rights & 1 != 0, write: rights & 2 != 0 },
         };
+        let mut grant = Grant::None;
+        if let kind @ 1.. = rights >> 3 & 3 {
+            let (rest, handle) = reader.0.split_last_chunk()?;
+            (reader.0, grant) = (rest, Grant::decode(kind, u64::from_le_bytes(*handle)));
+        }
         let keys = Keys::read(&mut reader)?;
         let depot = reader.u64().zip(Identity::read(&mut reader));
-        Some(Self { key, extent, depot, keys, on_gpu: rights & 4 != 0 })
+        Some(Self { key, extent, depot, keys, on_gpu: rights & 4 != 0, grant })
     }
 }
 
@@ -93,6 +113,16 @@ pub struct RemoteKey {
     pub(super) gpu: Option<Arc<GpuKey>>,
 }
 
+impl Endpoint {
+    /// Reads a key for this endpoint. A worker that must outlive its peers attaches nothing.
+    pub fn unpack_key<'a>(&self, prefix: impl Fn(usize) -> Option<&'a [u8]>) -> Result<RemoteKey> {
+        let context = self.worker().context();
+        let key = RemoteKey::unpack(context, prefix)?;
+        let is_careful = self.worker().with(|state| state.core.careful);
+        Ok(if is_careful || self.sockets().is_some() { key } else { key.attached(context) })
+    }
+}
+
 impl RemoteKey {
     /// Reads a key of unknown length; `prefix(n)` gives its first `n` bytes. The region is mapped
     /// if it can be, for which its owner need not call progress.
@@ -112,6 +142,7 @@ impl RemoteKey {
                 state: (&own.state).into(),
                 _holder: own,
             }),
+            _ if matches!(description.grant, Grant::Xpmem(_)) => None,
             // Atomics rely on the mapping being aligned as the owner's is.
             _ if !description.extent.base.is_multiple_of(page_size()) => None,
             _ => context.regions.attach(&description).map(|mapping| Window {
@@ -123,7 +154,26 @@ impl RemoteKey {
         Ok(Self { description, window, gpu: None })
     }
 
-    /// The same for a key whose accesses all go over a connection.
+    /// Attaches the user's own memory of a local peer, if both have XPMEM. An access then raises
+    /// SIGBUS if that peer has died.
+    pub fn attached(mut self, context: &Context) -> Self {
+        let Description { extent, grant, on_gpu, .. } = self.description;
+        let is_wanted = self.window.is_none() && !on_gpu && extent.length > 0;
+        // Only the owner has the page, which so shows that the segment's id is still the region's.
+        if let (Grant::Xpmem(segment), true) = (grant, is_wanted && context.regions.attaches)
+            && let Some(page) = context.regions.attach(&self.description)
+        {
+            let attached = Attachment::new(segment, extent.base, extent.length);
+            self.window = attached.inspect_err(warn_of_messages).ok().map(|attachment| Window {
+                base: attachment.start(),
+                state: page.base().cast(),
+                _holder: Arc::new((page, attachment)),
+            });
+        }
+        self
+    }
+
+    /// Reads a key whose accesses all go over a connection.
     pub fn unpack_unmapped<'a>(prefix: impl Fn(usize) -> Option<&'a [u8]>) -> Result<Self> {
         let description =
             ENVELOPE.open(prefix).and_then(|body| Description::decode(body).ok_or(Flaw::Damaged));

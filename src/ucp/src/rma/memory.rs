@@ -1,7 +1,8 @@
 //! Mapping memory for peers, and a context's table of what is mapped.
 //!
 //! An allocated region's file has one page in front, whose first word tells the peers that have it
-//! mapped when its owner has unmapped it.
+//! mapped when its owner has unmapped it. That of GPU memory, or of memory that peers attach with
+//! XPMEM, has only that page.
 
 use std::{
     os::fd::OwnedFd,
@@ -21,12 +22,13 @@ use ucs::{
 use uct::{
     Identity,
     gpu::{self, Kind},
-    sm::Depot,
+    registry::{self, Resource, Tl},
+    sm::{Depot, Grant, KnemRegion, XpmemSegment},
 };
 
 use super::{
     Description, Region, RemoteKey, Rights,
-    region::{Extent, UNMAPPED},
+    region::{Extent, Loan, Pages, UNMAPPED},
 };
 use crate::{Buffer, Context, Features, gpu::GpuRegion};
 
@@ -39,6 +41,8 @@ pub(crate) struct Regions {
     settings: Arc<Settings>,
     /// Whether the settings allow shared memory.
     shares: bool,
+    /// Whether they allow XPMEM too.
+    pub(super) attaches: bool,
     table: Table,
     /// Opened when the first key of an allocated region is packed.
     depot: Mutex<Option<(Generation, Depot)>>,
@@ -47,10 +51,13 @@ pub(crate) struct Regions {
 }
 
 impl Regions {
-    pub fn new(settings: Arc<Settings>, shares: bool) -> Self {
+    pub fn new(settings: Arc<Settings>, resources: &[Resource]) -> Self {
+        let selected = || resources.iter().filter_map(|resource| registry::find_tl(resource.tl));
+        let shares = selected().any(Tl::shares_memory);
         Self {
             settings,
             shares,
+            attaches: shares && selected().any(|tl| tl.id == registry::XPMEM.id),
             table: Table::default(),
             depot: Mutex::default(),
             attached: Mutex::default(),
@@ -86,7 +93,8 @@ impl Regions {
         if let Some(mapping) = lock(&self.attached).get(&description.key).and_then(Weak::upgrade) {
             return Some(mapping);
         }
-        let length = if description.on_gpu { 0 } else { description.extent.length };
+        let is_elsewhere = description.on_gpu || description.grant != Grant::None;
+        let length = if is_elsewhere { 0 } else { description.extent.length };
         let length = length.checked_add(page_size())?;
         let fetched = Depot::fetch(depot, description.key, &self.settings.shm_dirs);
         let mapping = fetched.and_then(|file| {
@@ -94,7 +102,7 @@ impl Regions {
         });
         let mapping = Arc::new(mapping.unwrap_or_else(|error| {
             if error.status() != Status::NOT_CONNECTED {
-                ucs::warn_once!("cannot map a local peer's memory, so access to it is slower and needs its progress: {error}");
+                warn_of_messages(&error);
             }
             None
         })?);
@@ -106,19 +114,23 @@ impl Regions {
         Some(mapping)
     }
 
-    /// The file of a region of GPU memory. `None` if there is no descriptor to spare.
-    fn publish(&self, export: &[u8]) -> Option<(Mapping, Option<Arc<OwnedFd>>)> {
+    /// The file of a region that lies elsewhere. `None` if there is no descriptor to spare.
+    fn publish(&self, export: &[u8]) -> Option<Pages> {
         let pages = self.allocate(1, Placement::ANYWHERE).ok()?;
         _ = rustix::io::pwrite(pages.1.as_ref()?, export, GpuRegion::EXPORT_AT as u64);
         Some(pages)
     }
 
+    /// Opens the user's own memory to local peers, if the settings allow XPMEM.
+    fn lend(&self, Extent { base, length, rights }: Extent) -> Option<(Loan, Pages)> {
+        (self.attaches && (rights.read || rights.write)).then_some(())?;
+        let warn = |error: &_| ucs::warn_once!("local peers cannot attach mapped memory: {error}");
+        let segment = XpmemSegment::of(base, length).inspect_err(warn).ok()?;
+        Some((Loan::Xpmem(segment), self.publish(&[])?))
+    }
+
     /// Each file takes a descriptor for as long as its region lives, so regions get at most half.
-    fn allocate(
-        &self,
-        length: usize,
-        placement: Placement,
-    ) -> Result<(Mapping, Option<Arc<OwnedFd>>)> {
+    fn allocate(&self, length: usize, placement: Placement) -> Result<Pages> {
         let end = length.checked_add(page_size()).filter(|end| *end <= uct::MAX_MESSAGE);
         let end = end.ok_or_else(|| {
             Status::NO_MEMORY.because(format_args!("cannot allocate {length} bytes"))
@@ -142,6 +154,12 @@ impl Regions {
         }
         Ok((Mapping::private(length, placement)?, None))
     }
+}
+
+pub(super) fn warn_of_messages(error: &ucs::Error) {
+    ucs::warn_once!(
+        "cannot map a local peer's memory, so access to it is slower and needs its progress: {error}"
+    );
 }
 
 /// Where the memory of a new region comes from.
@@ -200,15 +218,21 @@ impl Memory {
             let export = context.imports.export(&place, base, length);
             pages = export.and_then(|export| context.regions.publish(&export.encode()));
         }
+        let (is_one_sided, mut loan) = (rma || atomic32 || atomic64, None);
+        let is_plain = place.is_none() && pages.is_none() && length > 0;
+        if is_plain && is_one_sided {
+            (loan, pages) = context.regions.lend(extent).unzip();
+        }
         // SAFETY: as the caller vouches; dropping closes it.
         let expose = || unsafe { context.adapters.expose(extent, place.as_ref()) };
         let region = Arc::new(Region {
-            exposure: (rma || atomic32 || atomic64).then(expose).unwrap_or_default(),
+            exposure: is_one_sided.then(expose).unwrap_or_default(),
             key: host::random_u64()?,
             extent,
             gpu: place.map(|place| GpuRegion::new(place, owned)),
             state: 0.into(),
             pages: pages.into(),
+            loan: loan.into(),
         });
         lock(&context.regions.table).insert(region.key, region.clone());
         Ok(Self {
@@ -216,6 +240,16 @@ impl Memory {
             origin: Origin::Own(region),
             generation: Generation::current(),
         })
+    }
+
+    /// Pins the memory and puts its cookie in later keys, for [`crate::Endpoint::copy_across`].
+    pub fn declare_to_knem(&self) -> Result<()> {
+        let Origin::Own(region) = &self.origin else { return Ok(()) };
+        let Extent { base, length, rights } = region.extent;
+        // SAFETY: whoever mapped the memory vouched for this, and dropping takes the loan back.
+        let declared = unsafe { KnemRegion::new(base, length, rights.read, rights.write) }?;
+        *lock(&region.loan) = Some(Loan::Knem(declared));
+        Ok(())
     }
 
     /// A handle on another context's region, from the bytes of [`Self::pack`]. Operations given the
@@ -311,6 +345,7 @@ impl Memory {
                     extent: region.extent,
                     keys: region.exposure.keys,
                     on_gpu: region.gpu.is_some(),
+                    grant: lock(&region.loan).as_ref().map_or(Grant::None, Loan::grant),
                     depot: depot.map(|depot| (host::machine_id(), depot)),
                 }
             }
@@ -339,6 +374,8 @@ impl Drop for Memory {
                 );
             }
         }
+        // Last, so that peers have been told before their attachments turn into SIGBUS.
+        lock(&region.loan).take();
         region.gpu.iter().filter(|_| !self.generation.is_inherited()).for_each(|gpu| gpu.close());
     }
 }

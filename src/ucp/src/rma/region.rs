@@ -11,6 +11,7 @@ use std::{
 };
 
 use ucs::{Status, os::Mapping, sync::Backoff};
+use uct::sm::{Grant, KnemRegion, XpmemSegment};
 
 use crate::{Atomic, Buffer, gpu::GpuRegion, rdma::Exposure};
 
@@ -54,6 +55,24 @@ impl Extent {
 pub(super) const UNMAPPED: u32 = 1;
 const PINNED: u32 = 2;
 
+/// Pages, and their file if local peers can map them.
+pub(super) type Pages = (Mapping, Option<Arc<OwnedFd>>);
+
+/// What opens the user's own memory to local peers.
+pub(super) enum Loan {
+    Xpmem(XpmemSegment),
+    Knem(KnemRegion),
+}
+
+impl Loan {
+    pub fn grant(&self) -> Grant {
+        match self {
+            Self::Xpmem(segment) => segment.grant(),
+            Self::Knem(region) => region.grant(),
+        }
+    }
+}
+
 pub(crate) struct Region {
     /// Random, so that it can be neither guessed nor mistaken for an earlier region's.
     pub key: u64,
@@ -62,8 +81,9 @@ pub(crate) struct Region {
     pub gpu: Option<Box<GpuRegion>>,
     /// [`UNMAPPED`], and [`PINNED`] for each pin.
     pub(super) state: AtomicU32,
-    /// The pages, if the library allocated them, and their file, if local peers can map them.
-    pub(super) pages: std::sync::Mutex<Option<(Mapping, Option<Arc<OwnedFd>>)>>,
+    /// Present if the library allocated any.
+    pub(super) pages: std::sync::Mutex<Option<Pages>>,
+    pub(super) loan: std::sync::Mutex<Option<Loan>>,
 }
 
 impl Region {

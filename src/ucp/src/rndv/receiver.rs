@@ -125,6 +125,9 @@ impl Core {
             .zip(buffer.address())
             .filter(|(claim, _)| offer.address != 0 && claim.take());
         let start = |(claim, target): (Claim, *mut u8)| {
+            if self.careful {
+                claim.distrust();
+            }
             // SAFETY: the buffer is large enough, and stays with the pull until that has ended.
             let pull = unsafe { claim.pull(offer.address, target, offer.length, helped) };
             pull.map(|pull| (pull, target))

@@ -30,6 +30,8 @@ pub enum Transport {
     Posix,
     Sysv,
     Cma,
+    Xpmem,
+    Knem,
     Rc,
     Dc,
     Tcp4,
@@ -206,11 +208,19 @@ impl Node {
             Transport::Posix => "posix",
             Transport::Sysv => "sysv",
             Transport::Cma => "posix,cma",
+            Transport::Xpmem => "xpmem",
+            Transport::Knem => "posix,knem",
             Transport::Rc => "rc_verbs",
             Transport::Dc => "\\dc_mlx5",
             Transport::Tcp4 | Transport::Tcp6 => "tcp",
             Transport::Ud => "ud_verbs",
         };
+        if let Some(driver) = tls.rsplit(',').next().filter(|tl| registry::only_copies(tl))
+            && (registry::find_tl(driver)?.query_devices)().unwrap_or_default().is_empty()
+        {
+            skip("this machine lacks the driver; compat-tests/single_copy runs this on a double");
+            return None;
+        }
         let mut config = Config::default();
         for (name, value) in [
             ("TLS", tls),

@@ -4,6 +4,7 @@ use std::{
     fmt::Write as _,
     io::Write,
     mem::offset_of,
+    path::Path,
     process::{Command, Stdio},
 };
 
@@ -75,12 +76,12 @@ fn claims() -> Vec<(String, usize)> {
 
 /// Asserts that each expression has its value under `header`. False if that is not installed.
 pub(super) fn check(header: &str, claims: Vec<(String, usize)>) -> bool {
-    if !std::fs::exists(format!("/usr/include/{header}")).unwrap() {
+    if !Path::new("/usr/include").join(header).exists() {
         assert!(std::env::var_os("CI").is_none(), "{header} is not installed");
         crate::conformance::skip(&format!("{header} is not installed"));
         return false;
     }
-    let mut source = format!("#include <{header}>\n");
+    let mut source = format!("#include <stddef.h>\n#include <{header}>\n");
     for (expression, value) in claims {
         _ = writeln!(source, "_Static_assert({expression} == {value}, \"{expression}\");");
     }
@@ -90,6 +91,12 @@ pub(super) fn check(header: &str, claims: Vec<(String, usize)>) -> bool {
     compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
     assert!(compiler.wait().unwrap().success());
     true
+}
+
+/// The same for a header that `fetch-clients` installs, in the directory that `make` names.
+pub(crate) fn check_fetched(header: &str, claims: Vec<(String, usize)>) {
+    let clients = std::env::var("RUCX_CLIENTS").unwrap_or("$RUCX_CLIENTS".into());
+    check(&format!("{clients}/{header}"), claims);
 }
 
 #[test]

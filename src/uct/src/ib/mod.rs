@@ -6,7 +6,7 @@
 mod adapter;
 mod iface;
 #[cfg(all(test, not(loom)))]
-mod layout_tests;
+pub(crate) mod layout_tests;
 mod md;
 mod mlx5;
 mod path;

@@ -19,7 +19,7 @@ use ucs::{
 
 use super::{
     bell::Bell,
-    cma::Remote,
+    remote::Remote,
     ring::{Consumer, Label, Producer},
     segment::{RingMemory, Segment},
 };

@@ -85,18 +85,15 @@ impl SmEp {
         if self.channel.segment.is_system_v() { &registry::SYSV } else { &registry::POSIX }
     }
 
-    /// Whether large messages can be copied straight between the two processes, as far as known.
-    pub fn copies_directly(&self) -> bool {
-        self.channel.remote.is_readable()
-    }
-
     /// Takes a slot for a message of `length` bytes. With an `address`, the peer may copy them out
     /// of this process; without, the slot only settles whether the message is taken or cancelled.
     ///
     /// # Safety
     /// The bytes stay readable until the offer is withdrawn or dropped.
     pub unsafe fn offer(&self, address: Option<*const u8>, length: usize) -> Option<Offer> {
-        Offer::new(&self.channel, address.filter(|_| self.channel.remote.is_enabled()), length)
+        let address = address.filter(|_| self.channel.remote.is_enabled());
+        // SAFETY: as the caller vouches.
+        unsafe { Offer::new(&self.channel, address, length) }
     }
 
     /// The peer's offer in `slot`.
@@ -244,6 +241,7 @@ impl Ep for SmEp {
 
     /// A child made without libc's `fork` keeps the peer's socket open, but not its pidfd.
     fn watch(&mut self) -> Result<()> {
+        self.channel.remote.distrust();
         self.channel.remote.pidfd().map_or(Ok(()), |pidfd| self.channel.watch(pidfd))
     }
 }

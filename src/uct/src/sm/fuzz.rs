@@ -12,7 +12,7 @@ use super::{
     Connection,
     bell::Bell,
     channel::Channel,
-    cma::Remote,
+    remote::Remote,
     ring::{self, CELL, Cells, Consumer, Control, Label, Producer},
     segment::Segment,
 };

@@ -16,6 +16,7 @@ use super::{
     bell::Bell,
     channel::{Attention, Channel, Connection, Life},
     ep::Widths,
+    remote::Ways,
 };
 use crate::{Destinations, Event, Iface, Worker};
 
@@ -51,8 +52,7 @@ pub struct SmIface {
     widths: Rc<Widths>,
     pub(super) inbox: Arc<Inbox>,
     pub(super) door: Option<super::posix::Door>,
-    /// Whether the `cma` transport is open.
-    pub(super) cma: bool,
+    pub(super) ways: Ways,
     allow_ptrace: bool,
 }
 
@@ -72,13 +72,13 @@ impl SmIface {
             widths: Rc::default(),
             inbox: Arc::new(inbox),
             door: None,
-            cma: false,
+            ways: Ways::default(),
             allow_ptrace: worker.settings.allow_ptrace,
         })
     }
 
     pub(crate) fn attach(&mut self, connection: Connection, cookie: u64) -> Result<SmEp> {
-        connection.remote.configure(self.cma, self.allow_ptrace);
+        connection.remote.configure(self.ways, self.allow_ptrace);
         let channel = Rc::new(Channel::new(connection, self.bell.clone(), cookie)?);
         self.by_bit[channel.bit.trailing_zeros() as usize].push(channel.clone());
         self.polled.push(channel.clone());

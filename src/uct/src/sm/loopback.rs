@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ucs::{Result, Status, os::service::BoxFuture};
 
-use super::{Connection, cma::Remote, iface::Inbox, segment::Segment};
+use super::{Connection, iface::Inbox, remote::Remote, segment::Segment};
 use crate::{
     Ifaces, Peer, Port, Purpose,
     registry::{self, Device, Tl},

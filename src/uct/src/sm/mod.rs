@@ -1,4 +1,4 @@
-//! Shared memory: `self`, `posix`, `sysv` and `cma`.
+//! Shared memory: `self`, `posix`, `sysv`, and the three ways to a [`remote`] address space.
 //!
 //! Two workers share one segment with a [`ring`] each way. A [`bell`] spares a worker from
 //! polling quiet rings and wakes it from sleep. Large messages bypass the rings as a
@@ -12,21 +12,28 @@ mod ep;
 #[cfg(fuzzing)]
 pub(crate) mod fuzz;
 mod iface;
+pub(crate) mod knem;
 mod local;
 #[cfg(all(test, loom))]
 mod loom_tests;
 pub(crate) mod loopback;
 pub(crate) mod posix;
+mod remote;
 pub(crate) mod ring;
 mod segment;
 mod shortcut;
+mod slot;
 pub(crate) mod sysv;
 mod transfer;
+pub(crate) mod xpmem;
 
 pub use channel::Connection;
 pub use cma::admit_peers;
 pub use depot::Depot;
 pub use ep::SmEp;
 pub use iface::SmIface;
+pub use knem::Region as KnemRegion;
+pub use remote::{Far, Grant};
 pub use shortcut::{Shortcut, Tap};
 pub use transfer::{Claim, Offer, Pull, Step, Writing};
+pub use xpmem::{Attachment, Segment as XpmemSegment};

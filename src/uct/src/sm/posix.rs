@@ -20,9 +20,9 @@ use ucs::{
 use super::{
     Connection,
     bell::Bell,
-    cma::Remote,
     iface::Inbox,
     local::{self, Caller, Listener},
+    remote::Remote,
     segment::Segment,
     sysv,
 };

@@ -16,7 +16,7 @@ use ucs::{
 
 use super::{
     ring::{CELL, Cells, Control},
-    transfer::Slot,
+    slot::Slot,
 };
 
 const NARROW_BYTES: usize = 12 << 10;

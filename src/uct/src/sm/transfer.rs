@@ -11,93 +11,31 @@ use std::rc::Rc;
 
 use ucs::{
     Status,
-    sync::{AtomicU32, AtomicU64, Backoff, Ordering::*, fence},
+    sync::{Backoff, Ordering::*, fence},
 };
 
-use super::{channel::Channel, cma::Batch, segment::SLOTS};
-
-const PAGE: usize = 4096;
-/// The most pages in one system call, which bounds how long one side waits for the other.
-const MAX_CLAIM: u32 = 256;
-/// Below this many pages, a second system call costs more than sharing the work gains.
-const MIN_CLAIM: u32 = 2;
-
-const OFFERED: u32 = 1;
-const TAKEN: u32 = 2;
-/// The buffer is the sender's user's again, so what was read from it is worthless.
-const WITHDRAWN: u32 = 3;
-
-#[repr(C, align(64))]
-pub struct Slot {
-    /// The first unclaimed page and, in the upper half, the end of the unclaimed pages.
-    unclaimed: AtomicU64,
-    /// The pages that the sender has written.
-    written: AtomicU32,
-    state: AtomicU32,
-}
-
-#[derive(Clone, Copy)]
-enum End {
-    Front,
-    Back,
-}
-
-impl Slot {
-    /// Claims up to `most` of `pages` pages, and returns the first and the count.
-    fn claim(&self, end: End, most: u32, pages: u32) -> Option<(u32, u32)> {
-        let mut claimed = None;
-        let update = |unclaimed: u64| {
-            let (front, back) = (unclaimed as u32, (unclaimed >> 32) as u32);
-            let count =
-                back.checked_sub(front).filter(|left| *left > 0 && back <= pages)?.min(most);
-            let (first, unclaimed) = match end {
-                End::Front => (front, unclaimed + u64::from(count)),
-                End::Back => (back - count, unclaimed - (u64::from(count) << 32)),
-            };
-            claimed = Some((first, count));
-            Some(unclaimed)
-        };
-        self.unclaimed.fetch_update(Relaxed, Relaxed, update).ok().and(claimed)
-    }
-}
-
-/// A buffer, counted in pages.
-#[derive(Clone, Copy)]
-struct Extent {
-    length: usize,
-    pages: u32,
-}
-
-impl Extent {
-    fn new(length: usize) -> Option<Self> {
-        Some(Self { length, pages: length.div_ceil(PAGE).try_into().ok()? })
-    }
-
-    /// What one side claims at a time when both are copying. The claims are equal and even in
-    /// number, so that neither side waits while the other copies a last one.
-    fn share(self) -> u32 {
-        let claims = 2 * self.pages.div_ceil(2 * MAX_CLAIM).max(1);
-        self.pages.div_ceil(claims).max(MIN_CLAIM)
-    }
-
-    /// The offset and length of claimed pages.
-    fn bytes(self, (first, count): (u32, u32)) -> (usize, usize) {
-        let offset = first as usize * PAGE;
-        (offset, (count as usize * PAGE).min(self.length - offset))
-    }
-}
+use super::{
+    channel::Channel,
+    knem,
+    remote::{Batch, Far, Grant},
+    segment::SLOTS,
+    slot::{End, Extent, MAX_CLAIM, MIN_CLAIM, OFFERED, Slot, TAKEN, WITHDRAWN},
+};
 
 /// The sender's hold on a slot. It is dropped once the receiver has answered, or the link is over.
 pub struct Offer {
     channel: Rc<Channel>,
     index: u32,
     address: Option<*const u8>,
+    region: Option<knem::Region>,
     extent: Extent,
     withdrawn: bool,
 }
 
 impl Offer {
-    pub(super) fn new(
+    /// # Safety
+    /// As for [`SmEp::offer`](super::SmEp::offer).
+    pub(super) unsafe fn new(
         channel: &Rc<Channel>,
         address: Option<*const u8>,
         length: usize,
@@ -108,11 +46,14 @@ impl Offer {
                 .then(|| channel.slots_used.replace(channel.slots_used.get() + 1))
         };
         let index = channel.free_slots.borrow_mut().pop().or_else(fresh)?;
-        if address.is_some() {
-            channel.remote.admit();
-        }
-        let offer = Self { channel: channel.clone(), index, address, extent, withdrawn: false };
+        // SAFETY: as the caller vouches, and the region goes when the offer is withdrawn.
+        let lend = |address| unsafe { channel.remote.lend(address, length, false) };
+        let (grant, region) = address.map_or((Grant::None, None), lend);
+        let offer =
+            Self { channel: channel.clone(), index, address, region, extent, withdrawn: false };
         // The record that announces the offer publishes these.
+        offer.slot().source.set(grant);
+        offer.slot().target.set(Grant::None);
         offer.slot().unclaimed.store(u64::from(extent.pages) << 32, Relaxed);
         offer.slot().written.store(0, Relaxed);
         offer.slot().state.store(OFFERED, Relaxed);
@@ -149,6 +90,7 @@ impl Offer {
         self.slot().state.store(WITHDRAWN, Relaxed);
         // The user's next writes to the buffer must not show before this.
         fence(Release);
+        self.region = None;
     }
 
     /// Claims every page, for a write by other means. `None` if the receiver has claimed any.
@@ -174,13 +116,13 @@ impl Offer {
             {
                 break;
             }
-            let Some((address, pages)) = offer.claim_pages() else { break };
-            let (offset, length) = offer.extent.bytes(pages);
-            batch.add(address.wrapping_add(offset), target.wrapping_add(offset), length);
+            let target = offer.slot().target.with(target);
+            let Some((address, pages)) = offer.claim_pages(target.grant) else { break };
+            batch.add(address, target, offer.extent.bytes(pages));
             (*claim, channel) = (Some((offer.slot(), pages.1)), Some(&offer.channel));
         }
         // SAFETY: the pages lie in offered buffers that have not been withdrawn.
-        let wrote = channel.is_some_and(|channel| unsafe { channel.remote.write(&batch) }.is_ok());
+        let wrote = channel.is_some_and(|to| unsafe { to.remote.copy(&batch, true) }.is_ok());
         for (slot, pages) in claims.into_iter().flatten() {
             if wrote {
                 slot.written.fetch_add(pages, Release);
@@ -192,8 +134,9 @@ impl Offer {
         wrote
     }
 
-    fn claim_pages(&self) -> Option<(*const u8, (u32, u32))> {
-        let able = !self.withdrawn && self.channel.remote.is_writable() && !self.channel.is_gone();
+    fn claim_pages(&self, grant: Grant) -> Option<(*const u8, (u32, u32))> {
+        let able =
+            !self.withdrawn && self.channel.remote.reaches(grant, true) && !self.channel.is_gone();
         let address = self.address.filter(|_| able)?;
         Some((address, self.slot().claim(End::Back, self.extent.share(), self.extent.pages)?))
     }
@@ -253,12 +196,27 @@ impl Claim {
         self.slot().state.load(Relaxed) == TAKEN && !self.channel.is_gone()
     }
 
+    /// From now on only the kernel copies from this sender, whose death then cannot hurt.
+    pub fn distrust(&self) {
+        self.channel.remote.distrust();
+    }
+
     /// Leaves all `length` bytes to the sender. The pull copies nothing; dropping it keeps the
     /// sender from starting, or waits for its end.
     pub fn lend(self, length: usize) -> Option<Pull> {
         let (extent, failure, target) =
             (Extent::new(length)?, Some(Step::Denied), std::ptr::null_mut());
-        Some(Pull { claim: self, source: 0, target, extent, helped: true, claimed: 0, failure })
+        let source = Far { address: 0, grant: Grant::None };
+        Some(Pull {
+            claim: self,
+            source,
+            target,
+            _region: None,
+            extent,
+            helped: true,
+            claimed: 0,
+            failure,
+        })
     }
 
     /// Begins to copy the `length` bytes at the sender's `source`, unless that is known to fail.
@@ -273,13 +231,26 @@ impl Claim {
         length: usize,
         helped: bool,
     ) -> Option<Pull> {
-        let extent = Extent::new(length).filter(|_| self.channel.remote.is_readable())?;
+        let (remote, source) = (&self.channel.remote, self.slot().source.with(source));
+        let extent = Extent::new(length).filter(|_| remote.reaches(source.grant, false))?;
         let helped =
             helped && extent.pages > MIN_CLAIM && self.channel.sides.0 != self.channel.sides.1;
-        if helped {
-            self.channel.remote.admit();
-        }
-        Some(Pull { claim: self, source, target, extent, helped, claimed: 0, failure: None })
+        let region = helped.then(|| {
+            // SAFETY: as the caller vouches, and the region goes with the pull.
+            let (grant, region) = unsafe { remote.lend(target, length, true) };
+            self.slot().target.set(grant);
+            region
+        });
+        Some(Pull {
+            claim: self,
+            source,
+            target,
+            _region: region.flatten(),
+            extent,
+            helped,
+            claimed: 0,
+            failure: None,
+        })
     }
 }
 
@@ -299,8 +270,9 @@ pub enum Step {
 /// A transfer that the receiver has begun.
 pub struct Pull {
     claim: Claim,
-    source: usize,
+    source: Far,
     target: *mut u8,
+    _region: Option<knem::Region>,
     extent: Extent,
     helped: bool,
     /// The pages that this side has claimed.
@@ -353,8 +325,7 @@ impl Pull {
         let Some(pages) = pages else { return false };
         self.claimed = self.claimed.saturating_add(pages.1);
         if self.failure.is_none() {
-            let (offset, length) = self.extent.bytes(pages);
-            batch.add(self.target.wrapping_add(offset), self.source.wrapping_add(offset), length);
+            batch.add(self.target, self.source, self.extent.bytes(pages));
         }
         true
     }
@@ -380,7 +351,7 @@ impl Pull {
                 *place = other.claim_pages(&mut batch).then_some(other);
             }
             // SAFETY: the pages lie in targets that the callers of `Claim::pull` vouched for.
-            if unsafe { self.claim.channel.remote.read(&batch) }.is_err() {
+            if unsafe { self.claim.channel.remote.copy(&batch, false) }.is_err() {
                 self.failure = Some(Step::Denied);
                 joined
                     .into_iter()
@@ -402,20 +373,6 @@ impl Drop for Pull {
             && matches!(self.step(), Step::Copied | Step::Waiting)
         {
             backoff.pause();
-        }
-    }
-}
-
-#[cfg(all(test, not(loom)))]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn two_sides_get_as_many_claims_each() {
-        for pages in (4..20_000).step_by(7) {
-            let share = Extent::new(pages * PAGE).unwrap().share();
-            assert!(share <= MAX_CLAIM);
-            assert_eq!(pages.div_ceil(share as usize) % 2, 0, "{pages} pages");
         }
     }
 }

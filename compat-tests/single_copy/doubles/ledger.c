@@ -1,0 +1,98 @@
+#include "ledger.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { LEDGER = 700 };
+
+struct counts counts;
+static _Atomic uint64_t last_number;
+
+void misuse(const char *function, const char *what)
+{
+    fprintf(stderr, "double: misuse in %s: %s\n", function, what);
+    abort();
+}
+
+int refuse(int error)
+{
+    errno = error;
+    return -1;
+}
+
+int access(const char *path, int mode)
+{
+    return strcmp(path, DEVICE) ? faccessat(AT_FDCWD, path, mode, 0) : 0;
+}
+
+int reopen(int pid, int descriptor)
+{
+    char path[64];
+    snprintf(path, sizeof(path), "/proc/%d/fd/%d", pid, descriptor);
+    return openat(AT_FDCWD, path, O_RDWR | O_CLOEXEC);
+}
+
+static void start_afresh(void)
+{
+    int file = memfd_create("ledger", MFD_CLOEXEC);
+    REQUIRE(dup3(file, LEDGER, O_CLOEXEC) == LEDGER, "no descriptor for the ledger");
+    close(file);
+    counts = (struct counts){0};
+}
+
+__attribute__((constructor)) static void start(void)
+{
+    start_afresh();
+    pthread_atfork(NULL, NULL, start_afresh);
+}
+
+__attribute__((destructor)) static void report(void)
+{
+    if (counts.made || counts.attached || counts.bytes) {
+        fprintf(stderr, "double: made=%lu removed=%lu attached=%lu most_attached=%lu bytes=%lu\n",
+                counts.made, counts.removed, counts.attached, counts.most_attached, counts.bytes);
+    }
+}
+
+static off_t place_of(uint64_t id)
+{
+    return (id >> 32) * sizeof(struct entry);
+}
+
+static void store(uint64_t id, struct entry entry)
+{
+    REQUIRE(pwrite(LEDGER, &entry, sizeof(entry), place_of(id)) == sizeof(entry), "no ledger");
+}
+
+uint64_t ledger_add(struct entry entry)
+{
+    uint64_t id = ++last_number << 32 | getpid();
+    store(id, entry);
+    counts.made++;
+    return id;
+}
+
+bool ledger_find(uint64_t id, struct entry *entry)
+{
+    int file = reopen(owner_of(id), LEDGER);
+    if (file < 0) {
+        return false;
+    }
+    bool found = pread(file, entry, sizeof(*entry), place_of(id)) == sizeof(*entry) && entry->size;
+    close(file);
+    return found;
+}
+
+void ledger_remove(uint64_t id)
+{
+    REQUIRE(owner_of(id) == getpid(), "the id is another process's");
+    REQUIRE(ledger_find(id, &(struct entry){0}), "the id is unknown, or was removed before");
+    store(id, (struct entry){0});
+    counts.removed++;
+}

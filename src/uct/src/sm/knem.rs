@@ -1,0 +1,225 @@
+//! The `knem` transport: copying through the KNEM driver, as its `knem_io.h` describes.
+//!
+//! The owner of a buffer declares it as a region, which pins its pages, and the peer copies with
+//! the region's cookie. The driver admits only the owner's user.
+
+use std::{
+    ffi::CStr,
+    io,
+    os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd, RawFd},
+};
+
+use ucs::{
+    Error, Result, Status,
+    os::fork::{self, Generation},
+};
+
+use super::remote::{Grant, PerProcess, Range, exists};
+use crate::{Ifaces, registry::Device};
+
+const DEVICE: &CStr = c"/dev/knem";
+const ABI_VERSION: u32 = 0xd;
+const STATUS_SUCCESS: u32 = 1;
+
+const MAGIC: u32 = b'K' as u32;
+const GET_INFO: libc::Ioctl = libc::_IOW::<Info>(MAGIC, 0x10);
+const CREATE_REGION: libc::Ioctl = libc::_IOWR::<CreateRegion>(MAGIC, 0x21);
+const DESTROY_REGION: libc::Ioctl = libc::_IOR::<u64>(MAGIC, 0x22);
+const INLINE_COPY: libc::Ioctl = libc::_IOR::<InlineCopy>(MAGIC, 0x33);
+
+#[repr(C)]
+#[derive(Default)]
+struct Info {
+    abi: u32,
+    features: u32,
+    ignored_flags: u32,
+    forced_flags: u32,
+}
+
+#[repr(C)]
+struct Iovec {
+    base: u64,
+    len: u64,
+}
+
+#[repr(C)]
+#[derive(Default)]
+struct CreateRegion {
+    iovec_array: u64,
+    iovec_nr: u32,
+    flags: u32,
+    protection: u32,
+    pad1: u32,
+    cookie: u64,
+}
+
+#[repr(C)]
+#[derive(Default)]
+struct InlineCopy {
+    local_iovec_array: u64,
+    local_iovec_nr: u32,
+    write: u32,
+    remote_cookie: u64,
+    remote_offset: u64,
+    flags: u32,
+    current_status: u32,
+    async_status_index: u32,
+    pad: u32,
+}
+
+/// The flags that make a copy end after its call.
+const ANY_ASYNC_MASK: u32 = 0b1110;
+
+/// # Safety
+/// `T` is the command's argument, and the memory that it names allows what the command does.
+unsafe fn command<T>(device: RawFd, request: libc::Ioctl, argument: &mut T) -> io::Result<()> {
+    // SAFETY: as the caller vouches.
+    match unsafe { libc::ioctl(device, request, &raw mut *argument) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Regions end with the last copy of their descriptor, so a child must not keep a dead parent's.
+fn device() -> Result<RawFd> {
+    static OPEN: PerProcess<RawFd> = PerProcess::new();
+    OPEN.get(|| {
+        // SAFETY: the path is a C string, and a new descriptor has no other owner.
+        let device = unsafe {
+            match libc::open(DEVICE.as_ptr(), libc::O_RDWR | libc::O_CLOEXEC) {
+                -1 => return Err(Error::os("opening /dev/knem", io::Error::last_os_error())),
+                device => OwnedFd::from_raw_fd(device),
+            }
+        };
+        let mut info = Info::default();
+        // SAFETY: the command only fills `info`.
+        unsafe { command(device.as_raw_fd(), GET_INFO, &mut info) }
+            .map_err(|error| Error::os("asking /dev/knem for its version", error))?;
+        if info.abi != ABI_VERSION {
+            return Err(Status::UNSUPPORTED.because(format_args!(
+                "the driver has ABI {:#x}, and rucx speaks {ABI_VERSION:#x}",
+                info.abi
+            )));
+        }
+        if info.forced_flags & ANY_ASYNC_MASK != 0 {
+            return Err(Status::UNSUPPORTED
+                .because("the driver was loaded with flags that force asynchronous copies"));
+        }
+        fork::keep_from_children(device.as_raw_fd());
+        Ok(device.into_raw_fd())
+    })
+}
+
+pub(crate) fn query_devices() -> Result<Vec<Device>> {
+    if exists(DEVICE) { device().map(|_| vec![Device::Memory]) } else { Ok(Vec::new()) }
+}
+
+pub(crate) fn open(ifaces: &mut Ifaces, _: &[Device]) -> Result<()> {
+    ifaces.sm.ways.knem = true;
+    Ok(())
+}
+
+/// A buffer that peers with its cookie can copy, until this is dropped.
+pub struct Region {
+    cookie: u64,
+    device: RawFd,
+    generation: Generation,
+}
+
+impl Region {
+    /// # Safety
+    /// Peers may read and write the buffer as the arguments say, until the region is dropped.
+    pub unsafe fn new(address: usize, length: usize, read: bool, write: bool) -> Result<Self> {
+        let (device, buffer) = (device()?, Iovec { base: address as u64, len: length as u64 });
+        let right = |given, bit| if given { bit as u32 } else { 0 };
+        let mut create = CreateRegion {
+            iovec_array: (&raw const buffer).expose_provenance() as u64,
+            iovec_nr: 1,
+            protection: right(read, libc::PROT_READ) | right(write, libc::PROT_WRITE),
+            ..Default::default()
+        };
+        // SAFETY: as the caller vouches.
+        unsafe { command(device, CREATE_REGION, &mut create) }.map_err(|error| {
+            Error::os(format_args!("declaring {length} bytes at {address:#x} to knem"), error)
+        })?;
+        Ok(Self { cookie: create.cookie, device, generation: Generation::current() })
+    }
+
+    pub fn grant(&self) -> Grant {
+        Grant::Knem(self.cookie)
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if !self.generation.is_inherited() {
+            // SAFETY: the command only reads the cookie.
+            _ = unsafe { command(self.device, DESTROY_REGION, &mut self.cookie) };
+        }
+    }
+}
+
+/// False if it failed.
+///
+/// # Safety
+/// The local bytes are readable if it `writes`, and else writable. The driver checks the others.
+pub(super) unsafe fn copy(cookie: u64, range: &Range, writes: bool) -> bool {
+    let Ok(device) = device() else { return false };
+    let local = Iovec { base: range.local.expose_provenance() as u64, len: range.length as u64 };
+    let mut copy = InlineCopy {
+        local_iovec_array: (&raw const local).expose_provenance() as u64,
+        local_iovec_nr: 1,
+        write: writes.into(),
+        remote_cookie: cookie,
+        remote_offset: range.offset as u64,
+        ..Default::default()
+    };
+    // SAFETY: as the caller vouches, and with no flag the copy ends within the call.
+    let started = unsafe { command(device, INLINE_COPY, &mut copy) };
+    // A region that was withdrawn, or whose owner has died, needs no advice.
+    if let Err(error) = &started
+        && error.raw_os_error() != Some(libc::EINVAL)
+    {
+        ucs::warn_once!("knem refuses to copy, so large local messages go another way: {error}");
+    }
+    started.is_ok() && copy.current_status == STATUS_SUCCESS
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::mem::offset_of;
+
+    use super::*;
+    use crate::ib::layout_tests::check_fetched;
+
+    #[test]
+    fn the_bindings_agree_with_the_header() {
+        let mut claims = Vec::new();
+        macro_rules! layout {
+            ($($rust:ident $c:ident { $($field:ident)* })*) => {$(
+                let c = concat!("struct knem_cmd_", stringify!($c));
+                claims.push((format!("sizeof({c})"), size_of::<$rust>()));
+                $(let place = format!("offsetof({c}, {})", stringify!($field));
+                claims.push((place, offset_of!($rust, $field)));)*
+            )*};
+        }
+        layout! {
+            Info info { abi forced_flags }
+            Iovec param_iovec { base len }
+            CreateRegion create_region { iovec_array iovec_nr flags protection cookie }
+            InlineCopy inline_copy { local_iovec_array local_iovec_nr write remote_cookie
+                remote_offset flags current_status }
+        }
+        let constants = [
+            ("ABI_VERSION", ABI_VERSION as usize),
+            ("STATUS_SUCCESS", STATUS_SUCCESS as usize),
+            ("FLAG_ANY_ASYNC_MASK", ANY_ASYNC_MASK as usize),
+            ("CMD_GET_INFO", GET_INFO as usize),
+            ("CMD_CREATE_REGION", CREATE_REGION as usize),
+            ("CMD_DESTROY_REGION", DESTROY_REGION as usize),
+            ("CMD_INLINE_COPY", INLINE_COPY as usize),
+        ];
+        claims.extend(constants.map(|(name, value)| (format!("KNEM_{name}"), value)));
+        check_fetched("single-copy/include/knem_io.h", claims);
+    }
+}
