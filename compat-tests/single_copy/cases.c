@@ -194,10 +194,14 @@ CASE(ordinary_memory_is_attached)
     pair_close();
 }
 
-/* With errors=1, or where the driver refuses. */
+/* With errors=1, with elsewhere=1 for that mode on another endpoint, or if the driver refuses. */
 CASE(nothing_is_attached)
 {
     open_pair();
+    if (option_long("elsewhere", 0)) {
+        struct side *side = origin ?: target;
+        ep_close(ep_open(side->worker, worker_address(side->worker, NULL), &side->failure), 0);
+    }
     struct window window = window_open(REGISTERED, LARGE);
     char *data = pattern_new(LARGE, 1);
     if (origin) {

@@ -131,9 +131,18 @@ def test_attached_and_tcp_peers_share_a_word(case):
     assert counted(case("xpmem", *arguments, UCX_TLS="xpmem,tcp"))["attached"] == 1
 
 
-def test_peer_error_mode_attaches_nothing(case):
-    result = case("xpmem", OWN, "nothing_is_attached", "errors=1", UCX_TLS="sm,xpmem")
-    assert counted(result)["attached"] == 0
+@pytest.mark.parametrize("option", ["errors=1", "elsewhere=1"])
+def test_peer_error_mode_attaches_nothing(case, option):
+    counts = counted(case("xpmem", OWN, "nothing_is_attached", option, UCX_TLS="sm,xpmem"))
+    assert counts["made"]
+    assert not counts["attached"]
+
+
+@both
+def test_a_death_ends_requests_of_every_kind(case, way):
+    counts = counted(case(way, UCP.with_name("faults") / "death.c", "killed"))
+    assert not counts["attached"]
+    assert counts["made"] == counts["removed"]
 
 
 @pytest.mark.parametrize(
