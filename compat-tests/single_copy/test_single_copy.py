@@ -150,7 +150,7 @@ def test_a_death_ends_requests_of_every_kind(case, way):
     [
         ("xpmem", {"DOUBLE_REFUSED": 1}, "go without xpmem: .*Permission denied"),
         ("knem", {"DOUBLE_REFUSED": "0x33"}, "knem refuses to copy.*not permitted"),
-        ("knem", {"DOUBLE_REFUSED": "0x21", "UCX_LOG_LEVEL": "diag"}, "declaring 4194304 bytes"),
+        ("knem", {"DOUBLE_REFUSED": "0x21"}, "declaring 4194304 bytes"),
         ("knem", {"DOUBLE_ABI": 12}, "knem is not available: the driver has ABI 0xc"),
         ("knem", {"DOUBLE_FORCED_FLAGS": 8}, "knem is not available: .*asynchronous"),
     ],
@@ -177,6 +177,13 @@ def test_the_doctor_tries_a_device_that_is_there(rucx, net):
     (finding,) = (finding for finding in report["transports"] if finding["name"] == "knem")
     assert finding["status"] == "unavailable"
     assert "asking /dev/knem for its version" in finding["detail"]
+
+
+def test_the_doctor_looks_for_libxpmem_on_the_users_path(rucx, net):
+    net.run(["sh", "-c", "mount -t tmpfs none /dev && touch /dev/xpmem /dev/null"])
+    env = {"LD_LIBRARY_PATH": require(CLIENTS / "single-copy/lib")}
+    report = net.run([rucx.prefix / "bin/rucx", "doctor"], env=env, check=False).stdout
+    assert "xpmem is not available: opening /dev/xpmem" in report
 
 
 @pytest.mark.skipif(Path("/dev/xpmem").exists(), reason="this machine has XPMEM")

@@ -1,6 +1,6 @@
 //! The installed tree around this program, and the names of UCX's libraries.
 
-use std::{env, path::PathBuf};
+use std::{env, ffi::OsString, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
@@ -22,6 +22,14 @@ impl Installation {
 
     pub fn lib_dir(&self) -> PathBuf {
         self.prefix.join("lib")
+    }
+
+    /// An `LD_LIBRARY_PATH` with our libraries first. The user's own directories may hold a
+    /// driver's, such as libxpmem.
+    pub fn library_path(&self) -> Result<OsString> {
+        let others = env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty());
+        let others = others.iter().flat_map(env::split_paths);
+        Ok(env::join_paths([self.lib_dir()].into_iter().chain(others))?)
     }
 
     /// The path of one of our libraries, which must exist.

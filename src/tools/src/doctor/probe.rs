@@ -91,6 +91,7 @@ pub fn is_verbs(tls: &str) -> bool {
 
 /// Runs a trial on this host, with `tls` as `UCX_TLS` or else with the user's own.
 pub fn trial(installation: &Installation, mode: Mode, tls: Option<&str>) -> Result<Outcome> {
+    let library_path = installation.library_path()?;
     let start = |socket: UnixStream| {
         let mut command = Command::new(&installation.program);
         command.arg("probe").arg(format!("{mode:?}").to_lowercase());
@@ -108,7 +109,7 @@ pub fn trial(installation: &Installation, mode: Mode, tls: Option<&str>) -> Resu
             command.env("UCX_TLS", tls).envs(devices);
         }
         // The loader would prefer another UCX on these paths to the siblings of our libucp.
-        command.env_remove("LD_PRELOAD").env("LD_LIBRARY_PATH", installation.lib_dir());
+        command.env_remove("LD_PRELOAD").env("LD_LIBRARY_PATH", &library_path);
         command.stdin(OwnedFd::from(socket)).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()
     };
     let sockets = <[_; 2]>::from(UnixStream::pair().context("cannot make a socket pair")?);

@@ -1,7 +1,6 @@
 //! Runs the measuring program (`benches/c/perftest`) for one test, and reads its figures.
 
 use std::{
-    env,
     io::{BufRead, BufReader},
     os::{
         fd::{AsFd, OwnedFd},
@@ -25,9 +24,7 @@ const PROGRAM: &str = "libexec/rucx/perftest";
 /// The program's command, which loads this installation's library whatever else is on the path.
 fn command(installation: &Installation, test: &Test) -> Result<Command> {
     let mut command = Command::new(installation.file(PROGRAM)?);
-    let others = env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty());
-    let path = [installation.lib_dir()].into_iter().chain(others.iter().flat_map(env::split_paths));
-    command.args(test.arguments()).env("LD_LIBRARY_PATH", env::join_paths(path)?);
+    command.args(test.arguments()).env("LD_LIBRARY_PATH", installation.library_path()?);
     Ok(command)
 }
 

@@ -179,7 +179,7 @@ impl Remote {
         // SAFETY: as the caller vouches.
         let declare = || unsafe { knem::Region::new(address.addr(), length, !writes, writes) };
         let region = self.ways.get().knem.then(declare);
-        let region = region.and_then(|made| made.inspect_err(|error| ucs::diag!("{error}")).ok());
+        let region = region.and_then(|made| made.inspect_err(warn_of_detour).ok());
         (region.as_ref().map_or(Grant::None, knem::Region::grant), region)
     }
 
@@ -267,6 +267,11 @@ impl SmEp {
         };
         is_allowed().then(|| (0..length).step_by(MOST).try_for_each(copy)).filter(|_| is_allowed())
     }
+}
+
+/// One buffer was refused. The next is tried again.
+pub(super) fn warn_of_detour(error: &ucs::Error) {
+    ucs::warn_once!("a large local message takes a slower path: {error}");
 }
 
 /// Whether a driver's device file exists. Nothing is opened.

@@ -15,7 +15,7 @@ use ucs::{
 };
 use xpmem_sys::{self as sys, Addr, Apid, Library, Segid};
 
-use super::remote::{Grant, PerProcess, Range, exists};
+use super::remote::{Grant, PerProcess, Range, exists, warn_of_detour};
 use crate::{Ifaces, registry::Device};
 
 /// Messages are copied through attachments of this size and alignment. One costs address space,
@@ -200,7 +200,7 @@ impl Space {
                 unsafe { (self.permit.library.detach)(chunks.remove(0).1.cast()) };
             }
             let attached = self.permit.attach(address, CHUNK);
-            chunks.push((address, attached.inspect_err(|error| ucs::diag!("{error}")).ok()?));
+            chunks.push((address, attached.inspect_err(warn_of_detour).ok()?));
         }
         chunks.last().map(|chunk| chunk.1)
     }
