@@ -1,4 +1,4 @@
-//! Compiles the C shim and names the core library.
+//! Compiles the C shim, and names and lays out the core library.
 
 fn main() {
     println!("cargo::rerun-if-changed=src/ucs/variadic.c");
@@ -7,4 +7,7 @@ fn main() {
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,librucx.so.0");
     // Open MPI unloads its UCX components, and the service thread must keep its code.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+
+    println!("cargo::rerun-if-changed=startup.ld");
+    println!("cargo::rustc-cdylib-link-arg=-T{}/startup.ld", env!("CARGO_MANIFEST_DIR"));
 }

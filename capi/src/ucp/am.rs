@@ -85,17 +85,57 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
 ) -> ucs_status_ptr_t {
     // SAFETY: as in `am_send_in_full`.
     unsafe {
-        if let Some((params, data)) = Params::plain_bytes(param, buffer, count)
-            && let (Some(ep), Ok(id)) = (peek(ep), id.try_into())
-            && let flags = params.flags().unwrap_or(0)
-            && flags & UCP_AM_SEND_FLAG_RNDV == 0
-            && let Some(header) = header_bytes(header, header_length)
-            && ep.am_send_short(id, flags & UCP_AM_SEND_FLAG_REPLY != 0, header, data)
+        if header_length != 0 {
+            return am_send_with_header(ep, id, header, header_length, buffer, count, param);
+        }
+        if sent_short(ep, id, &[], buffer, count, param) {
+            return ptr::null_mut();
+        }
+        am_send_in_full(ep, id, header, 0, buffer, count, param)
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn am_send_with_header(
+    ep: ucp_ep_h,
+    id: c_uint,
+    header: *const c_void,
+    header_length: usize,
+    buffer: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: as in `am_send_in_full`.
+    unsafe {
+        if let Some(header) = header_bytes(header, header_length)
+            && sent_short(ep, id, header, buffer, count, param)
         {
             return ptr::null_mut();
         }
         am_send_in_full(ep, id, header, header_length, buffer, count, param)
     }
+}
+
+/// # Safety
+/// As for [`ucp_am_send_nbx`].
+#[inline(always)]
+unsafe fn sent_short(
+    ep: ucp_ep_h,
+    id: c_uint,
+    header: &[u8],
+    buffer: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> bool {
+    // SAFETY: as the caller vouches.
+    let Some((params, data)) = (unsafe { Params::plain_bytes(param, buffer, count) }) else {
+        return false;
+    };
+    // SAFETY: as the caller vouches.
+    let (Some(ep), Ok(id)) = (unsafe { peek(ep) }, id.try_into()) else { return false };
+    let flags = params.flags().unwrap_or(0);
+    flags & UCP_AM_SEND_FLAG_RNDV == 0
+        && ep.am_send_short(id, flags & UCP_AM_SEND_FLAG_REPLY != 0, header, data)
 }
 
 #[inline(never)]

@@ -128,14 +128,21 @@ impl Params {
         }
         // SAFETY: every version starts with the mask.
         let params = Self { raw, mask: unsafe { (*raw).op_attr_mask } };
-        if params.has(unwanted | UCP_OP_ATTR_FIELD_MEMH) || !params.is_surely_host() {
+        if params.has(unwanted | UCP_OP_ATTR_FIELD_MEMH | UCP_OP_ATTR_FIELD_MEMORY_TYPE) {
+            ucs::rarely();
+            if params.has(unwanted | UCP_OP_ATTR_FIELD_MEMH) || !params.is_surely_host() {
+                return None;
+            }
+        } else if gpu::may_be_in_use() {
             return None;
         }
-        let datatype = params.datatype().unwrap_or(BYTE);
         // Within these bounds the product needs no check.
-        let is_plain = (count as u64) < 1 << 31
-            && datatype & !(0x1fff << UCP_DATATYPE_SHIFT) == UCP_DATATYPE_CONTIG;
-        is_plain.then(|| (params, count * (datatype >> UCP_DATATYPE_SHIFT) as usize))
+        if count > i32::MAX as usize {
+            return None;
+        }
+        let Some(datatype) = params.datatype() else { return Some((params, count)) };
+        (datatype & !(0x1fff << UCP_DATATYPE_SHIFT) == UCP_DATATYPE_CONTIG)
+            .then(|| (params, count * (datatype >> UCP_DATATYPE_SHIFT) as usize))
     }
 
     /// The same for a send that may end without a request, with its bytes.
@@ -155,15 +162,6 @@ impl Params {
         }
     }
 
-    /// The length of a contiguous host buffer that needs no further thought.
-    #[inline(always)]
-    pub fn plain_length(self, address: *const c_void, count: usize) -> Option<usize> {
-        if self.has(UCP_OP_ATTR_FIELD_MEMH) || !self.is_surely_host() {
-            return None;
-        }
-        contiguous_length(self.datatype().unwrap_or(BYTE), address, count)
-    }
-
     /// # Safety
     /// As for [`buffer`].
     #[inline(always)]
@@ -176,15 +174,16 @@ impl Params {
     ) -> Result<Buffer> {
         // SAFETY: as the caller vouches.
         unsafe {
-            match self.plain_length(address, count) {
-                Some(length) => Ok(Buffer::contiguous(address.cast(), length)),
-                None => self.other_buffer(worker, address, count, direction),
+            let datatype = self.datatype().unwrap_or(BYTE);
+            if self.has(UCP_OP_ATTR_FIELD_MEMH) || !self.is_surely_host() {
+                return self.located_buffer(worker, address, count, direction);
             }
+            host_buffer(address, count, datatype, direction)
         }
     }
 
     #[inline(never)]
-    unsafe fn other_buffer(
+    unsafe fn located_buffer(
         self,
         worker: &Worker,
         address: *const c_void,
@@ -271,27 +270,42 @@ pub unsafe fn host_buffer(
     datatype: ucp_datatype_t,
     direction: Direction,
 ) -> Result<Buffer> {
+    // SAFETY: as the caller vouches.
+    unsafe {
+        match contiguous_length(datatype, address, count) {
+            Some(length) => Ok(Buffer::contiguous(address.cast(), length)),
+            None => buffer_in_parts(address, count, datatype, direction),
+        }
+    }
+}
+
+/// # Safety
+/// As for [`host_buffer`].
+#[inline(never)]
+unsafe fn buffer_in_parts(
+    address: *const c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    direction: Direction,
+) -> Result<Buffer> {
     // SAFETY: as the caller vouches; a generic datatype is a pointer from `ucp_dt_create_generic`.
     let buffer = unsafe {
-        match (datatype & UCP_DATATYPE_CLASS_MASK, contiguous_length(datatype, address, count)) {
-            (_, Some(length)) => Buffer::contiguous(address.cast(), length),
-            (UCP_DATATYPE_IOV, _) if count == 0 => Buffer::contiguous(ptr::null(), 0),
-            (UCP_DATATYPE_CONTIG | UCP_DATATYPE_IOV, _) if address.is_null() => {
+        match datatype & UCP_DATATYPE_CLASS_MASK {
+            UCP_DATATYPE_IOV if count == 0 => Buffer::contiguous(ptr::null(), 0),
+            UCP_DATATYPE_CONTIG | UCP_DATATYPE_IOV if address.is_null() => {
                 return Err(invalid("the buffer is NULL"));
             }
-            (UCP_DATATYPE_CONTIG, _) => {
+            UCP_DATATYPE_CONTIG => {
                 return Err(invalid(format_args!("{count} elements are over the limit of 32 TiB")));
             }
-            (UCP_DATATYPE_IOV, _) => {
-                Buffer::scattered(slice::from_raw_parts(address.cast(), count))?
-            }
-            (UCP_DATATYPE_GENERIC, _) => Buffer::generic(
+            UCP_DATATYPE_IOV => Buffer::scattered(slice::from_raw_parts(address.cast(), count))?,
+            UCP_DATATYPE_GENERIC => Buffer::generic(
                 *generic(datatype)?,
                 address.cast_mut(),
                 count,
                 direction == Direction::Out,
             ),
-            (class, _) => {
+            class => {
                 return Err(invalid(format_args!(
                     "a datatype of class {class} cannot be used here"
                 )));

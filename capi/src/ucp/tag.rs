@@ -1,5 +1,7 @@
 //! Tagged messages.
 
+use std::slice::from_raw_parts;
+
 use ::ucp::{Buffer, Call, Endpoint, Probed};
 
 use super::*;
@@ -21,7 +23,7 @@ pub(super) unsafe fn sent_at_once(
     // SAFETY: as the caller vouches.
     unsafe {
         let bytes = |length| {
-            if length == 0 { &[][..] } else { std::slice::from_raw_parts(buffer.cast(), length) }
+            if length == 0 { &[][..] } else { from_raw_parts(buffer.cast(), length) }
         };
         peek(ep).zip(length).is_some_and(|(ep, length)| ep.try_tag_send(tag, bytes(length)))
     }
@@ -81,17 +83,17 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
                 return ptr::null_mut();
             }
             return match endpoint.has_adapter() {
-                true => tag_send_plain::<true>(ep, buffer, count, tag, param, bytes.len()),
-                false => tag_send_plain::<false>(ep, buffer, count, tag, param, bytes.len()),
+                true => tag_send_inline(ep, buffer, count, tag, param, bytes.len()),
+                false => tag_send_plain(ep, buffer, count, tag, param, bytes.len()),
             };
         }
         tag_send_in_full(ep, buffer, count, tag, param)
     }
 }
 
-/// The parameters have been found to name `length` plain bytes.
+/// As [`tag_send_plain`], to a peer behind an adapter.
 #[inline(never)]
-unsafe extern "C" fn tag_send_plain<const BY_ADAPTER: bool>(
+unsafe extern "C" fn tag_send_inline(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -99,21 +101,35 @@ unsafe extern "C" fn tag_send_plain<const BY_ADAPTER: bool>(
     param: *const ucp_request_param_t,
     length: usize,
 ) -> ucs_status_ptr_t {
-    // SAFETY: as in `tag_send_in_full`; a plain buffer is not null.
+    // SAFETY: as in `tag_send_plain`.
     unsafe {
-        let (endpoint, bytes) =
-            (&*ep.cast::<Endpoint>(), std::slice::from_raw_parts(buffer.cast(), length));
-        let sent = match BY_ADAPTER {
-            true => endpoint.tag_send_inline(tag, bytes),
-            false => endpoint.tag_send_cells(tag, bytes),
-        };
-        if sent {
+        if (*ep.cast::<Endpoint>()).tag_send_inline(tag, from_raw_parts(buffer.cast(), length)) {
             return ptr::null_mut();
         }
-        tag_send_in_full(ep, buffer, count, tag, param)
+        tag_send_plain(ep, buffer, count, tag, param, length)
     }
 }
 
+/// The parameters have been found to name `length` plain bytes.
+#[inline(never)]
+unsafe extern "C" fn tag_send_plain(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: *const ucp_request_param_t,
+    length: usize,
+) -> ucs_status_ptr_t {
+    // SAFETY: as in `tag_send_in_full`; neither the endpoint nor a plain buffer is null.
+    guard("ucp_tag_send_nbx", || unsafe {
+        if (*ep.cast::<Endpoint>()).try_tag_send(tag, from_raw_parts(buffer.cast(), length)) {
+            return Ok(ptr::null_mut());
+        }
+        Ok(send_with_request(ep, buffer, count, tag, param, false))
+    })
+}
+
+/// An empty message needs no buffer, and no request either.
 #[inline(never)]
 unsafe extern "C" fn tag_send_in_full(
     ep: ucp_ep_h,
@@ -123,15 +139,12 @@ unsafe extern "C" fn tag_send_in_full(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: the handle is live, the parameters are valid, and the buffer lasts until completion.
-    guard("ucp_tag_send_nbx", || unsafe {
-        let params = Params::new(param)?;
-        if !params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
-            && sent_at_once(ep, buffer, params.plain_length(buffer, count), tag)
-        {
-            return Ok(ptr::null_mut());
+    unsafe {
+        if count == 0 && !ep.is_null() && Params::plain_bytes(param, ptr::dangling(), 0).is_some() {
+            return tag_send_plain(ep, ptr::dangling(), 0, tag, param, 0);
         }
-        Ok(send_with_request(ep, buffer, count, tag, param, false))
-    })
+        send_with_request(ep, buffer, count, tag, param, false)
+    }
 }
 
 /// Sends a tagged message, and completes only once a receive has matched it.

@@ -92,13 +92,15 @@ impl Buffer {
 
     /// # Safety
     /// As for [`Self::contiguous`], for the list and for each piece.
+    #[inline]
     pub unsafe fn scattered(pieces: &[IoVec]) -> Result<Self> {
-        let length = pieces.iter().try_fold(0_usize, |sum, piece| {
-            sum.checked_add(piece.length).filter(|sum| {
-                *sum <= isize::MAX as usize && (piece.length == 0 || !piece.address.is_null())
-            })
+        let length = pieces.iter().try_fold(0_usize, |sum, piece| match piece.address.is_null() {
+            true => (piece.length == 0).then_some(sum),
+            false => sum.checked_add(piece.length),
         });
-        match (length.filter(|_| pieces.len() <= u32::MAX as usize), pieces) {
+        let fits =
+            |length: &usize| *length <= isize::MAX as usize && pieces.len() <= u32::MAX as usize;
+        match (length.filter(fits), pieces) {
             (None, _) => Err(Status::INVALID_PARAM
                 .because("an iov entry has a NULL buffer or an impossible length")),
             // SAFETY: the caller vouches for each piece.
@@ -112,6 +114,7 @@ impl Buffer {
 
     /// # Safety
     /// The datatype's functions accept `address` and `count`, until the operation completes.
+    #[inline]
     pub unsafe fn generic(
         Generic { ops, context }: Generic,
         address: *mut c_void,
@@ -283,7 +286,7 @@ impl Buffer {
         Status::OK
     }
 
-    fn write_pieces(&mut self, mut offset: usize, mut bytes: &[u8]) -> Status {
+    fn write_pieces(&mut self, offset: usize, bytes: &[u8]) -> Status {
         if let Some(buffer) = self.gpu_mut() {
             return status_of(buffer.write(offset, bytes).and_then(|()| buffer.settle()));
         }
@@ -293,15 +296,36 @@ impl Buffer {
                 unsafe { unpack(session.state, offset, bytes.as_ptr().cast(), bytes.len()) };
             return if status.is_error() { status } else { Status::OK };
         }
-        while let span @ [_, ..] = self.span_mut(offset)
-            && !bytes.is_empty()
-        {
-            let (piece, rest) = bytes.split_at(span.len().min(bytes.len()));
-            // SAFETY: the span has room for the piece.
-            unsafe { ucs::copy(piece, span.as_mut_ptr()) };
-            (offset, bytes) = (offset + piece.len(), rest);
-        }
+        // SAFETY: each run has room for its part of the bytes.
+        self.walk(offset, bytes.len(), |at, run| unsafe {
+            ucs::copy(slice::from_raw_parts(bytes.as_ptr().add(at), run.length), run.address)
+        });
         Status::OK
+    }
+
+    /// Visits the runs of plain memory that hold up to `most` bytes from `offset` on, each with
+    /// the number of bytes before it, and counts them all.
+    #[inline(always)]
+    fn walk(&mut self, offset: usize, most: usize, mut visit: impl FnMut(usize, IoVec)) -> usize {
+        let (mut run, mut done) = (self.locate(offset), 0);
+        let most = if run.length == 0 { 0 } else { most.min(self.length - offset) };
+        let mut piece = match self.layout {
+            Layout::Scattered { pieces, index, .. } => pieces.wrapping_add(index as usize),
+            _ => std::ptr::null(),
+        };
+        while run.length < most - done {
+            if run.length > 0 {
+                visit(done, run);
+            }
+            done += run.length;
+            // SAFETY: only a list has bytes beyond its first run, and it has more than `done`.
+            unsafe {
+                piece = piece.add(1);
+                run = piece.read();
+            }
+        }
+        visit(done, IoVec { length: most - done, ..run });
+        most
     }
 
     /// Packs a small buffer of any layout on the stack, and calls `with` on the bytes.
@@ -326,11 +350,10 @@ impl Buffer {
             return buffer.read(offset, &mut room[..length]).map(|()| length);
         }
         let Layout::Packed(session, pack) = &self.layout else {
-            let span = self.span(offset);
-            let length = span.len().min(most);
-            // SAFETY: both have the length, and the room is ours alone.
-            unsafe { ucs::copy(&span[..length], room.as_mut_ptr()) };
-            return Ok(length);
+            // SAFETY: the runs fit the room, which is ours alone.
+            return Ok(self.walk(offset, most, |at, run| unsafe {
+                ucs::copy(slice::from_raw_parts(run.address, run.length), room.as_mut_ptr().add(at))
+            }));
         };
         // SAFETY: the function writes at most `most` bytes.
         match unsafe { pack(session.state, offset, room.as_mut_ptr().cast(), most) } {

@@ -38,6 +38,26 @@ pub enum Callback {
     OldLength(unsafe extern "C" fn(Opaque, Status, usize)),
 }
 
+impl Callback {
+    /// # Safety
+    /// The function accepts the request at `area`, and `user_data`.
+    #[inline(never)]
+    unsafe fn call(self, area: Opaque, status: Status, info: &mut Info, user_data: Opaque) {
+        // SAFETY: as the caller vouches.
+        unsafe {
+            match self {
+                Self::None => {}
+                Self::Tag(call) => call(area, status, info, user_data),
+                Self::Send(call) => call(area, status, user_data),
+                Self::Length(call) => call(area, status, info.length, user_data),
+                Self::OldSend(call) => call(area, status),
+                Self::OldTag(call) => call(area, status, info),
+                Self::OldLength(call) => call(area, status, info.length),
+            }
+        }
+    }
+}
+
 /// Whether an operation may end within the call that starts it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Immediate {
@@ -230,11 +250,7 @@ impl Handle {
             match callback {
                 Callback::None => {}
                 Callback::Tag(call) => call(area, status, &info, user_data),
-                Callback::Send(call) => call(area, status, user_data),
-                Callback::Length(call) => call(area, status, info.length, user_data),
-                Callback::OldSend(call) => call(area, status),
-                Callback::OldTag(call) => call(area, status, &mut info),
-                Callback::OldLength(call) => call(area, status, info.length),
+                other => other.call(area, status, &mut info, user_data),
             }
         }
         released

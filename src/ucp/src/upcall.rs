@@ -32,7 +32,7 @@ impl Worker {
     #[inline(always)]
     pub(crate) fn call_back(&self, handle: Handle) {
         if handle.publish() {
-            self.state().core.completions.put(handle);
+            self.free_released(handle);
         }
     }
 
@@ -41,8 +41,14 @@ impl Worker {
     pub(crate) fn succeed(&self, request: Request, info: Info) {
         let handle = request.handle();
         if request.succeed(info) {
-            self.state().core.completions.put(handle);
+            self.free_released(handle);
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn free_released(&self, handle: Handle) {
+        self.state().core.completions.put(handle);
     }
 
     /// Runs `end`, and calls back at once for the requests that it ended, as users expect of a

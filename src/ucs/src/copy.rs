@@ -1,4 +1,4 @@
-//! Copying of a few bytes without a call to `memcpy`, and a hint to the cache.
+//! Copying of a few bytes without a call to `memcpy`, and hints to the processor and the compiler.
 
 use std::ptr;
 
@@ -48,3 +48,19 @@ pub fn prefetch_for_write(address: *const u8) {
     };
     let _ = address;
 }
+
+/// Starts to fetch the cache line at `address`.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T0)
+    };
+    let _ = address;
+}
+
+/// Keeps the branch that calls it out of the way of the others.
+#[cold]
+#[inline(always)]
+pub fn rarely() {}

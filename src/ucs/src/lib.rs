@@ -12,6 +12,6 @@ mod status;
 pub mod sync;
 pub mod wire;
 
-pub use copy::{copy, prefetch_for_write};
+pub use copy::{copy, prefetch, prefetch_for_write, rarely};
 pub use slab::{Key, Slab};
 pub use status::{Error, Result, Status};

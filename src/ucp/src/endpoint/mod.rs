@@ -211,7 +211,7 @@ impl Endpoint {
 
     /// For a caller that holds the worker's lock or needs none, and only sends.
     #[inline(always)]
-    pub(crate) fn shortcut(&self) -> Option<&Shortcut> {
+    fn shortcut(&self) -> Option<&Shortcut> {
         // SAFETY: the cell is used under the worker's lock, and sending does not replace it.
         unsafe { &*self.shortcut.as_ptr() }.as_ref()
     }
@@ -240,14 +240,19 @@ impl Endpoint {
     /// Tries an operation that needs no request on the endpoint's link.
     #[inline(always)]
     pub(crate) fn at_once(&self, call: &Call, send: impl FnOnce(&mut link::Link) -> bool) -> bool {
-        if !call.may_skip_request() {
-            return false;
-        }
         let _guard = self.worker().lock();
+        call.may_skip_request() && self.on_link(send)
+    }
+
+    /// The same for a caller that holds the worker's lock.
+    #[inline(always)]
+    pub(crate) fn on_link(&self, send: impl FnOnce(&mut link::Link) -> bool) -> bool {
         let mut state = self.worker().state();
         let Some(link) = state.core.links.get_mut(self.link.get()) else { return false };
         if let Some(Lane::Sm(lane)) = &link.lane {
-            self.shortcut.set(self.shortcut.take().or_else(|| Some(lane.shortcut())));
+            if self.shortcut().is_none() {
+                self.shortcut.set(Some(lane.shortcut()));
+            }
         } else if self.lockless && matches!(link.lane, Some(Lane::Rc(_))) {
             self.has_adapter.set(true);
         }

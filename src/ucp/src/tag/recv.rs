@@ -33,6 +33,12 @@ impl Receive {
         completions.finish(self.request, status);
     }
 
+    #[inline(always)]
+    fn wait_in(self, posted: &mut Posted<Self>, tag: u64, mask: u64) {
+        let handle = self.request.handle();
+        handle.set_whereabouts(Whereabouts::Posted, posted.push(tag, mask, self).into());
+    }
+
     /// Records the match. From here on the request cannot be cancelled.
     #[inline(always)]
     fn matched(&self, tag: u64, length: usize) {
@@ -41,8 +47,8 @@ impl Receive {
     }
 }
 
-impl From<Plain> for Receive {
-    fn from(Plain { address, length, request, .. }: Plain) -> Self {
+impl From<(Plain, Request)> for Receive {
+    fn from((Plain { address, length, .. }, request): (Plain, Request)) -> Self {
         // SAFETY: the receive's poster vouched for the memory.
         Self { buffer: unsafe { Buffer::contiguous(address, length) }, request }
     }
@@ -88,26 +94,33 @@ pub struct Probed(u64, Held);
 
 impl Tags {
     /// All receives that wait, in one queue.
-    #[inline]
+    #[inline(always)]
     pub(super) fn posted(&mut self) -> &mut Posted<Receive> {
-        while let Some(plain) = self.fresh.pop_if(|_| true) {
-            self.post_older(plain.tag, plain.mask, plain.into());
+        if !self.fresh.is_empty() {
+            self.age();
         }
         &mut self.older
+    }
+
+    #[inline(never)]
+    fn age(&mut self) {
+        while let Some(fresh @ (Plain { tag, mask, .. }, _)) = self.fresh.pop_if(|_| true) {
+            Receive::from(fresh).wait_in(&mut self.older, tag, mask);
+        }
     }
 
     /// Removes the oldest receive that `tag` matches. Fresh ones stay fresh if they can.
     #[inline(always)]
     fn take_posted(&mut self, tag: u64) -> Option<Receive> {
-        let first_fresh = |tags: &mut Self| tags.fresh.pop_if(|first| first.matches(tag));
-        (self.older.take(tag).or_else(|| first_fresh(self).map(Receive::from)))
-            .or_else(|| (!self.fresh.is_empty()).then(|| self.posted().take(tag))?)
-    }
-
-    #[inline(always)]
-    fn post_older(&mut self, tag: u64, mask: u64, receive: Receive) {
-        let handle = receive.request.handle();
-        handle.set_whereabouts(Whereabouts::Posted, self.older.push(tag, mask, receive).into());
+        let place = match self.older.find(tag) {
+            Some(place) => place,
+            None => match self.fresh.pop_if(|first| first.matches(tag)) {
+                Some(first) => return Some(first.into()),
+                None if self.fresh.is_empty() => return None,
+                None => self.posted().find(tag)?,
+            },
+        };
+        self.older.remove(place)
     }
 }
 
@@ -129,7 +142,7 @@ impl Worker {
         let post =
             |state: &mut State| state.core.post_plain(tag, mask, address, length, call, self);
         // SAFETY: posting calls no user code.
-        self.features.tag.then(|| unsafe { self.briefly(post) })?
+        self.posts_without_lock.then(|| unsafe { self.unmarked(post) })?
     }
 
     #[inline(always)]
@@ -152,9 +165,8 @@ impl Worker {
             && state.core.tags.unexpected.is_empty()
             && let Some(request) = state.core.completions.open_posted(|| *call, self)
         {
-            let (handle, tags) = (request.handle(), &mut state.core.tags);
-            tags.posted();
-            tags.post_older(tag, mask, Receive { buffer, request });
+            let handle = request.handle();
+            Receive { buffer, request }.wait_in(state.core.tags.posted(), tag, mask);
             return Outcome::Pending(handle);
         }
         drop(state);
@@ -205,8 +217,7 @@ impl Core {
             return None;
         }
         let open = || self.completions.open_posted(call, worker);
-        let make = || open().map(|request| Plain { tag, mask, address, length, request });
-        self.tags.fresh.push_with(make).map(|receive| receive.request.handle())
+        self.tags.fresh.push(Plain { tag, mask, address, length }, open)
     }
 
     #[inline(always)]
@@ -221,10 +232,7 @@ impl Core {
         {
             Some(Probed(tag, held)) => self.receive_held(tag, held, receive),
             None if at_once => receive.finish(&mut self.completions, Status::NO_RESOURCE),
-            None => {
-                self.tags.posted();
-                self.tags.post_older(tag, mask, receive);
-            }
+            None => receive.wait_in(self.tags.posted(), tag, mask),
         }
     }
 
@@ -327,7 +335,7 @@ impl Core {
             return None;
         }
         let fits = |first: &Plain| first.matches(tag) && length <= first.length;
-        let Plain { address, request, .. } = self.tags.fresh.pop_if(fits)?;
+        let (Plain { address, .. }, request) = self.tags.fresh.pop_if(fits)?;
         // SAFETY: the receive's poster vouched for the memory, and the bytes fit.
         unsafe { ucs::copy(bytes, address) };
         if length > UNCOUNTED {
@@ -336,12 +344,37 @@ impl Core {
         Some(request)
     }
 
+    /// Delivers or holds any message that is whole. If it has reached a receive, that request is
+    /// the caller's to call back.
+    #[inline(always)]
+    pub(crate) fn deliver_whole(
+        &mut self,
+        link: LinkKey,
+        tag: u64,
+        bytes: &[u8],
+    ) -> Option<Request> {
+        let Some(Receive { mut buffer, request }) = self.tags.take_posted(tag) else {
+            self.hold_copy(link, tag, bytes);
+            return None;
+        };
+        let status = buffer.write(0, bytes);
+        drop(buffer);
+        self.consumed(link, None, bytes.len());
+        if status.is_error() {
+            request.set_info(Info { tag, length: bytes.len() });
+            self.completions.finish(request, status);
+            return None;
+        }
+        request.set_whereabouts(Whereabouts::Nowhere, 0);
+        Some(request)
+    }
+
     /// An eager message that arrived in one piece.
     #[inline]
     pub(crate) fn on_whole_tag(&mut self, link: LinkKey, tag: u64, bytes: &[u8]) {
-        match self.tags.take_posted(tag) {
-            Some(receive) => self.deliver(link, tag, None, bytes, receive),
-            None => self.hold_copy(link, tag, bytes),
+        if let Some(request) = self.deliver_whole(link, tag, bytes) {
+            request.set_info(Info { tag, length: bytes.len() });
+            self.completions.finish(request, Status::OK);
         }
     }
 

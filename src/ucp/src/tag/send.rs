@@ -1,7 +1,7 @@
 //! Sending a tagged message, and cancelling a tagged request.
 
 use ucs::Status;
-use uct::{Lane, sm::Shortcut};
+use uct::Lane;
 
 use super::UNCOUNTED;
 use crate::{
@@ -59,14 +59,6 @@ impl Endpoint {
         self.send_by_shortcut(Message::Tag { tag }, &[], bytes)
     }
 
-    /// The same for a few cells' worth.
-    #[inline(always)]
-    pub fn tag_send_cells(&self, tag: u64, bytes: &[u8]) -> bool {
-        const { assert!(Shortcut::MAX_CELLS_PAYLOAD <= UNCOUNTED) };
-        self.lockless
-            && self.shortcut().is_some_and(|ring| ring.send_cells(TAG, tag.to_le_bytes(), bytes))
-    }
-
     /// The same for a peer behind an RDMA adapter, if [`Self::has_adapter`].
     #[inline(always)]
     pub fn tag_send_inline(&self, tag: u64, bytes: &[u8]) -> bool {
@@ -85,7 +77,10 @@ impl Endpoint {
     pub fn try_tag_send(&self, tag: u64, bytes: &[u8]) -> bool {
         let _guard = self.worker().lock();
         self.send_by_shortcut_locked(Message::Tag { tag }, &[], bytes)
-            || self.at_once(&Call::PLAIN, |link| link.send_tag(tag, bytes))
+            || self.on_link(
+                #[inline(always)]
+                |link| link.send_tag(tag, bytes),
+            )
     }
 
     /// A `synchronous` send completes only once it has been matched.

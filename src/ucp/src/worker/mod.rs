@@ -55,6 +55,8 @@ pub(crate) struct State {
 pub struct Worker {
     state: RefCell<State>,
     lock: Option<WorkerLock>,
+    /// Whether it has the tag feature and needs no lock.
+    pub(crate) posts_without_lock: bool,
     pub features: Features,
     pub name: String,
     pub thread_mode: u32,
@@ -126,6 +128,7 @@ impl Worker {
         let worker = Box::new(Self {
             state: RefCell::new(State { core, ifaces }),
             lock: params.multi.then(WorkerLock::default),
+            posts_without_lock: context.features.tag && !params.multi,
             features: context.features,
             name: params.name.unwrap_or_else(|| format!("{:016x}", transport.identity.id)),
             thread_mode: params.thread_mode,
@@ -203,9 +206,18 @@ impl Worker {
         &self,
         work: impl FnOnce(&mut State) -> Option<T>,
     ) -> Option<T> {
-        if !self.is_lockless() || self.state.try_borrow_mut().is_err() {
-            return None;
-        }
+        // SAFETY: as the caller vouches.
+        self.is_lockless().then(|| unsafe { self.unmarked(work) })?
+    }
+
+    /// # Safety
+    /// As for [`Self::briefly`], and the caller holds the lock if there is one.
+    #[inline(always)]
+    pub(crate) unsafe fn unmarked<T>(
+        &self,
+        work: impl FnOnce(&mut State) -> Option<T>,
+    ) -> Option<T> {
+        self.state.try_borrow_mut().ok()?;
         // SAFETY: nothing has borrowed the state, and nothing will before `work` returns.
         work(unsafe { &mut *self.state.as_ptr() })
     }

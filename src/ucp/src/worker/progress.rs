@@ -151,10 +151,51 @@ impl Worker {
     fn take_burst(&self) -> u32 {
         let Some(tap) = self.state().ifaces.sm.tap() else { return 0 };
         let mut left = BURST;
-        while left > 0 && self.take_whole_message(&tap) {
-            left -= 1;
+        while left > 0 {
+            let run = if tap.has_short(TAG) { self.take_short_tags(&tap, left) } else { 0 };
+            if run == 0 && !self.take_whole_message(&tap) {
+                break;
+            }
+            left -= run.max(1);
         }
         BURST - left
+    }
+
+    /// The loop that sets the rate of small messages. It takes at `most` so many.
+    #[inline(never)]
+    fn take_short_tags(&self, tap: &Tap, most: u32) -> u32 {
+        let (most, link) = (most.min(Tap::SHORT_RUN), LinkKey::from_bits(tap.cookie()));
+        tap.begin_run();
+        for count in 0..most {
+            tap.continue_run();
+            let take = |State { core, .. }: &mut State| {
+                let (tag, bytes) =
+                    core.completions.upcalls.is_empty().then(|| tap.receive_short(TAG))??;
+                Some((core.deliver_fresh(|| link, tag, bytes), tag, bytes))
+            };
+            // SAFETY: progress holds the lock, and no user code runs for a plain buffer.
+            match unsafe { self.unmarked(take) } {
+                Some((Some(request), tag, bytes)) => {
+                    self.succeed(request, Info { tag, length: bytes.len() })
+                }
+                Some((None, tag, bytes)) => self.take_other_tag(link, tag, bytes),
+                None => return count,
+            }
+        }
+        most
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn take_other_tag(&self, link: LinkKey, tag: u64, bytes: &[u8]) {
+        let mut state = self.state();
+        if let Some(request) = state.core.deliver_whole(link, tag, bytes) {
+            drop(state);
+            self.succeed(request, Info { tag, length: bytes.len() });
+        } else if !state.core.completions.upcalls.is_empty() {
+            drop(state);
+            self.make_upcalls();
+        }
     }
 
     /// Takes a message that lies in one record of a ring all the way to its callback.
@@ -169,10 +210,13 @@ impl Worker {
         let Some((id, data)) = tap.receive() else { return false };
         if id == TAG
             && let Some((Message::Tag { tag }, bytes)) = Message::decode(TAG, data)
-            && let Some(request) = core.deliver_fresh(link, tag, bytes)
         {
+            let request = core.deliver_fresh(link, tag, bytes);
             drop(state);
-            self.succeed(request, Info { tag, length: bytes.len() });
+            match request {
+                Some(request) => self.succeed(request, Info { tag, length: bytes.len() }),
+                None => self.take_other_tag(link(), tag, bytes),
+            }
         } else if id == ACTIVE
             && let Some((Message::Active { envelope }, bytes)) = Message::decode(ACTIVE, data)
             && let Some(visit) = core.am_in_place(link(), envelope, bytes)

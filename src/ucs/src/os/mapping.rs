@@ -12,7 +12,8 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 use crate::{Error, Result, Status};
 
 pub fn page_size() -> usize {
-    rustix::param::page_size()
+    // SAFETY: it only reads. Rustix would follow the kernel's own pointers, which valgrind unmaps.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
 /// A nameless file of zeroes whose size nobody can change, so that no holder can make another

@@ -30,7 +30,7 @@ impl Words {
     /// The producer's step after a push to a worker that never sleeps.
     #[inline(always)]
     pub fn notify(&self, ring: &Control, bit: u64) {
-        if ring.flags.0.parked.load(Relaxed) != 0 {
+        if ring.is_parked() {
             self.rung.0.fetch_or(bit, Release);
         }
     }
@@ -38,7 +38,7 @@ impl Words {
     /// The same towards a worker that may sleep. True if it must be woken.
     pub fn notify_sleeper(&self, ring: &Control, bit: u64) -> bool {
         fence(SeqCst);
-        if ring.flags.0.parked.load(Relaxed) != 0 {
+        if ring.is_parked() {
             return self.ring(bit);
         }
         self.rouse()
@@ -92,6 +92,11 @@ impl Control {
     pub fn park(&self) {
         self.flags.0.parked.store(1, Relaxed);
         fence(SeqCst);
+    }
+
+    #[inline(always)]
+    pub fn is_parked(&self) -> bool {
+        self.flags.0.parked.load(Relaxed) != 0
     }
 
     pub fn unpark(&self) {

@@ -32,7 +32,7 @@ pub const FIRST: u8 = 1;
 pub const LATER: u8 = 2;
 
 /// A busy consumer hands cells back in batches of this many, a sixth of a narrow ring.
-const RELEASE_BATCH: u32 = 32;
+pub const RELEASE_BATCH: u32 = 32;
 
 /// A segment that two workers have agreed on.
 pub struct Connection {
@@ -155,17 +155,20 @@ impl Channel {
 
     #[inline(always)]
     pub fn notify(&self) {
-        if self.peer_sleeps {
-            self.notify_sleeper();
-        } else {
-            self.peer_bell.words().notify(self.producer.control(), self.peer_bit);
+        if self.peer_sleeps | self.producer.control().is_parked() {
+            self.notify_inattentive();
         }
     }
 
+    #[cold]
     #[inline(never)]
-    fn notify_sleeper(&self) {
-        let bell = &self.peer_bell;
-        bell.wake_if(bell.words().notify_sleeper(self.producer.control(), self.peer_bit));
+    fn notify_inattentive(&self) {
+        let (bell, ring) = (&self.peer_bell, self.producer.control());
+        if self.peer_sleeps {
+            bell.wake_if(bell.words().notify_sleeper(ring, self.peer_bit));
+        } else {
+            bell.words().notify(ring, self.peer_bit);
+        }
     }
 
     /// Hands back the cells of the records that have been delivered.
@@ -190,6 +193,11 @@ impl Channel {
         if self.consumer.held() >= RELEASE_BATCH {
             self.release();
         }
+        self.unless_mid_message()
+    }
+
+    #[inline(always)]
+    pub fn unless_mid_message(&self) -> Option<&Consumer<RingMemory>> {
         (self.expected.get() == 0).then_some(&self.consumer)
     }
 

@@ -176,15 +176,18 @@ impl SmEp {
     #[inline(never)]
     fn send_record(&mut self, id: u8, header: &[u8], prefix: &[u8], mut payload: &[u8]) -> bool {
         let length = header.len() + prefix.len() + payload.len();
-        if length > self.record_limit(length) {
-            return false;
-        }
-        if prefix.is_empty() && header.len() <= INLINE {
-            // SAFETY: `push` has made room for both, which are longer than the first line.
-            let fill = |body| unsafe { ring::fill_from_two(body, header, payload) };
-            return self.channel.push(Label { length: length as u16, id, kind: WHOLE }, fill);
-        }
-        self.push(WHOLE, id, length, &mut (header, &mut (prefix, &mut payload)))
+        length <= self.record_limit(length)
+            && self.push(WHOLE, id, length, &mut (header, &mut (prefix, &mut payload)))
+    }
+
+    /// The usual case of that, with a payload that runs past the first line.
+    #[inline(always)]
+    fn send_after_word(&mut self, id: u8, word: &[u8; 8], payload: &[u8]) -> bool {
+        let length = word.len() + payload.len();
+        // SAFETY: `push` has made room for both.
+        let fill = |body| unsafe { ring::fill_from_two(body, word, payload) };
+        length <= self.record_limit(length)
+            && self.channel.push(Label { length: length as u16, id, kind: WHOLE }, fill)
     }
 }
 
@@ -193,7 +196,10 @@ impl Ep for SmEp {
     fn send_short(&mut self, id: u8, [header, prefix, payload]: [&[u8]; 3]) -> bool {
         let length = header.len() + prefix.len() + payload.len();
         if length > INLINE {
-            return self.send_record(id, header, prefix, payload);
+            return match header.try_into() {
+                Ok(word) if prefix.is_empty() => self.send_after_word(id, word, payload),
+                _ => self.send_record(id, header, prefix, payload),
+            };
         }
         // SAFETY: `push` has made room for all three.
         self.channel.push(Label { length: length as u16, id, kind: WHOLE }, |body| unsafe {

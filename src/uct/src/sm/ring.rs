@@ -223,9 +223,9 @@ impl<C: Cells> Producer<C> {
         // The consumer looks at the next cell as soon as it has this record, and an old payload
         // there must not pass for a record of this lap. Reading that cell could miss the cache
         // while the consumer waits, so it is read only if a payload did lie there.
-        let (marks, bit) = (&self.overwritten[next as usize % MAX_CELLS / 64], 1 << (next % 64));
-        if marks.get() & bit != 0 {
-            marks.set(marks.get() & !bit);
+        let marks = &self.overwritten[next as usize % MAX_CELLS / 64];
+        if marks.get() >> (next % 64) & 1 != 0 {
+            marks.set(marks.get() & (!1_u64).rotate_left(next));
             // SAFETY: `next` is at most `limit`.
             let word = unsafe { self.cells.word(next) };
             if (word.load(Relaxed) >> 32) as u32 == lap {
@@ -304,6 +304,39 @@ impl<C: Cells> Consumer<C> {
             return None;
         }
         self.take(label).ok().map(|bytes| (label.id, bytes))
+    }
+
+    /// Whether the next record is of this `kind` and `id`, and holds one word and at most a cell.
+    /// Gives the number of bytes after that word.
+    #[inline(always)]
+    pub fn peek_short(&self, kind: u8, id: u8) -> Option<usize> {
+        let least = position(self.lap.get(), Label { length: 8, id, kind }.pack());
+        let length = self.word().wrapping_sub(least);
+        (length <= INLINE as u64 - 8).then_some(length as usize)
+    }
+
+    /// The word and the further bytes of the next record, if it [is short](Self::peek_short).
+    #[inline(always)]
+    pub fn pop_short(&self, kind: u8, id: u8) -> Option<(u64, &[u8])> {
+        let (cell, length) = (self.cell.get(), self.peek_short(kind, id)?);
+        if cell >= C::WIDE - 1 {
+            return None;
+        }
+        self.cell.set(cell + 1);
+        self.held.set(self.held.get().wrapping_add(1));
+        let body = self.cells.body(cell);
+        // SAFETY: as in `take`.
+        unsafe {
+            let word = u64::from_le_bytes(body.cast::<[u8; 8]>().read());
+            Some((word, slice::from_raw_parts(body.add(8), length)))
+        }
+    }
+
+    /// Starts to fetch the cell that lies `ahead` of the next record. One that the producer has not
+    /// written yet is still here from the last lap, and so is not taken from it.
+    #[inline(always)]
+    pub fn fetch(&self, ahead: usize) {
+        ucs::prefetch(self.cells.body(self.cell.get()).wrapping_add(ahead * CELL));
     }
 
     /// The next record. The producer leaves its bytes alone until [`Self::release`].

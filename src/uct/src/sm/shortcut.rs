@@ -3,8 +3,8 @@
 use std::rc::Rc;
 
 use super::{
-    channel::{Channel, WHOLE},
-    ring::{self, INLINE, Label},
+    channel::{Channel, RELEASE_BATCH, WHOLE},
+    ring::{INLINE, Label},
 };
 
 /// Sends short messages without going through their [`SmEp`](super::SmEp), whose owner says
@@ -14,8 +14,7 @@ pub struct Shortcut(pub(super) Rc<Channel>);
 
 impl Shortcut {
     /// The longest payload behind a header of one word.
-    pub const MAX_PAYLOAD: usize = INLINE - 8;
-    pub const MAX_CELLS_PAYLOAD: usize = 256;
+    const MAX_PAYLOAD: usize = INLINE - 8;
 
     /// False if the shortcut is shut, the payload too long, or room would have to be looked for.
     #[inline(always)]
@@ -41,17 +40,6 @@ impl Shortcut {
         channel.notify();
         true
     }
-
-    /// The same for a payload of a few cells, which [`Self::send`] turns down.
-    #[inline(always)]
-    pub fn send_cells(&self, id: u8, header: [u8; 8], payload: &[u8]) -> bool {
-        let (channel, length) = (&*self.0, payload.len());
-        // SAFETY: `push` has made room for both, which are longer than the first line.
-        let fill = |body| unsafe { ring::fill_from_two(body, &header, payload) };
-        (Self::MAX_PAYLOAD + 1..=Self::MAX_CELLS_PAYLOAD).contains(&length)
-            && length < channel.shortcut_below.get()
-            && channel.push(Label { length: 8 + length as u16, id, kind: WHOLE }, fill)
-    }
 }
 
 /// Receives the messages of one ring that lie in one record, without going through its
@@ -59,6 +47,11 @@ impl Shortcut {
 pub struct Tap(pub(super) Rc<Channel>);
 
 impl Tap {
+    /// The most short messages to take in a row, since those hand no cells back.
+    pub const SHORT_RUN: u32 = RELEASE_BATCH;
+    /// How many cells are on their way to the cache during such a run.
+    const AHEAD: usize = 8;
+
     #[inline(always)]
     pub fn cookie(&self) -> u64 {
         self.0.cookie
@@ -68,6 +61,29 @@ impl Tap {
     #[inline(always)]
     pub fn receive(&self) -> Option<(u8, &[u8])> {
         self.0.between_messages()?.pop_if(WHOLE)
+    }
+
+    /// Whether the next message has this id, opens with a word and fits one cell.
+    #[inline(always)]
+    pub fn has_short(&self, id: u8) -> bool {
+        self.0.between_messages().is_some_and(|consumer| consumer.peek_short(WHOLE, id).is_some())
+    }
+
+    /// The word and the further bytes of such a message.
+    #[inline(always)]
+    pub fn receive_short(&self, id: u8) -> Option<(u64, &[u8])> {
+        self.0.unless_mid_message()?.pop_short(WHOLE, id)
+    }
+
+    /// Starts to fetch the cells that a run of short messages will begin with.
+    #[inline(always)]
+    pub fn begin_run(&self) {
+        (1..Self::AHEAD).for_each(|ahead| self.0.consumer.fetch(ahead));
+    }
+
+    #[inline(always)]
+    pub fn continue_run(&self) {
+        self.0.consumer.fetch(Self::AHEAD);
     }
 
     /// Keeps received bytes untouched while `work` runs, even if that polls. Their sender stalls
