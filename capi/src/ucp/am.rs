@@ -2,7 +2,7 @@
 
 use std::mem::transmute;
 
-use ::ucp::{AmHandler, AmOptions, AmParam, MAX_AM_HEADER, Outcome, Protocol};
+use ::ucp::{AmHandler, AmOptions, AmParam, Endpoint, MAX_AM_HEADER, Outcome, Protocol};
 
 use super::*;
 
@@ -85,18 +85,37 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
 ) -> ucs_status_ptr_t {
     // SAFETY: as in `am_send_in_full`.
     unsafe {
-        if header_length != 0 {
-            return am_send_with_header(ep, id, header, header_length, buffer, count, param);
-        }
-        if sent_short(ep, id, &[], buffer, count, param) {
+        if header_length == 0
+            && let Some((ep, id, reply, data)) = plain_message(ep, id, buffer, count, param)
+            && ep.am_send_short(id, reply, &[], data)
+        {
             return ptr::null_mut();
         }
-        am_send_in_full(ep, id, header, 0, buffer, count, param)
+        am_send_plain(ep, id, header, header_length, buffer, count, param)
     }
 }
 
+/// The endpoint, the id, the wish for a reply and the data of a send that asks for nothing special.
+///
+/// # Safety
+/// As for [`ucp_am_send_nbx`].
+#[inline(always)]
+unsafe fn plain_message<'a>(
+    ep: ucp_ep_h,
+    id: c_uint,
+    buffer: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> Option<(&'a Endpoint, u16, bool, &'a [u8])> {
+    // SAFETY: as the caller vouches.
+    let ((params, data), ep) = unsafe { (Params::plain_bytes(param, buffer, count)?, peek(ep)?) };
+    let flags =
+        Some(params.flags().unwrap_or(0)).filter(|flags| flags & UCP_AM_SEND_FLAG_RNDV == 0)?;
+    Some((ep, id.try_into().ok()?, flags & UCP_AM_SEND_FLAG_REPLY != 0, data))
+}
+
 #[inline(never)]
-unsafe extern "C" fn am_send_with_header(
+unsafe extern "C" fn am_send_plain(
     ep: ucp_ep_h,
     id: c_uint,
     header: *const c_void,
@@ -107,35 +126,17 @@ unsafe extern "C" fn am_send_with_header(
 ) -> ucs_status_ptr_t {
     // SAFETY: as in `am_send_in_full`.
     unsafe {
-        if let Some(header) = header_bytes(header, header_length)
-            && sent_short(ep, id, header, buffer, count, param)
+        if let Some((ep, id, reply, data)) = plain_message(ep, id, buffer, count, param)
+            && match header_bytes(header, header_length) {
+                Some([]) => ep.am_send_cells(id, reply, data),
+                Some(header) => ep.am_send_short(id, reply, header, data),
+                None => false,
+            }
         {
             return ptr::null_mut();
         }
         am_send_in_full(ep, id, header, header_length, buffer, count, param)
     }
-}
-
-/// # Safety
-/// As for [`ucp_am_send_nbx`].
-#[inline(always)]
-unsafe fn sent_short(
-    ep: ucp_ep_h,
-    id: c_uint,
-    header: &[u8],
-    buffer: *const c_void,
-    count: usize,
-    param: *const ucp_request_param_t,
-) -> bool {
-    // SAFETY: as the caller vouches.
-    let Some((params, data)) = (unsafe { Params::plain_bytes(param, buffer, count) }) else {
-        return false;
-    };
-    // SAFETY: as the caller vouches.
-    let (Some(ep), Ok(id)) = (unsafe { peek(ep) }, id.try_into()) else { return false };
-    let flags = params.flags().unwrap_or(0);
-    flags & UCP_AM_SEND_FLAG_RNDV == 0
-        && ep.am_send_short(id, flags & UCP_AM_SEND_FLAG_REPLY != 0, header, data)
 }
 
 #[inline(never)]

@@ -29,6 +29,7 @@ pub(super) unsafe fn sent_at_once(
     }
 }
 
+#[inline(always)]
 pub(super) fn send(
     ep: &Endpoint,
     tag: ucp_tag_t,
@@ -84,7 +85,7 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
             }
             return match endpoint.has_adapter() {
                 true => tag_send_inline(ep, buffer, count, tag, param, bytes.len()),
-                false => tag_send_plain(ep, buffer, count, tag, param, bytes.len()),
+                false => tag_send_cells(ep, buffer, count, tag, param, bytes.len()),
             };
         }
         tag_send_in_full(ep, buffer, count, tag, param)
@@ -104,6 +105,25 @@ unsafe extern "C" fn tag_send_inline(
     // SAFETY: as in `tag_send_plain`.
     unsafe {
         if (*ep.cast::<Endpoint>()).tag_send_inline(tag, from_raw_parts(buffer.cast(), length)) {
+            return ptr::null_mut();
+        }
+        tag_send_plain(ep, buffer, count, tag, param, length)
+    }
+}
+
+/// As [`tag_send_plain`], to a peer that may be local.
+#[inline(never)]
+unsafe extern "C" fn tag_send_cells(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: *const ucp_request_param_t,
+    length: usize,
+) -> ucs_status_ptr_t {
+    // SAFETY: as in `tag_send_plain`.
+    unsafe {
+        if (*ep.cast::<Endpoint>()).tag_send_cells(tag, from_raw_parts(buffer.cast(), length)) {
             return ptr::null_mut();
         }
         tag_send_plain(ep, buffer, count, tag, param, length)

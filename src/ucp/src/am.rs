@@ -14,7 +14,7 @@ use crate::{
     core::Core,
     endpoint::EpKey,
     link::{Body, Link, LinkKey, Sink},
-    message::Message,
+    message::{ACTIVE, Message},
     rndv::Offered,
     upcall::Upcall,
 };
@@ -73,7 +73,8 @@ impl AmHandler {
 
 /// One call of a handler.
 pub(crate) struct Visit {
-    handler: AmHandler,
+    call: Generation,
+    argument: Opaque,
     /// The header lies just before the data.
     header: usize,
     data: *mut u8,
@@ -87,14 +88,7 @@ impl Visit {
     /// The header and the data last for the call.
     #[inline(always)]
     pub unsafe fn call(self) -> Status {
-        let Self {
-            handler: AmHandler { call, argument, .. },
-            header,
-            data,
-            length,
-            attributes,
-            reply,
-        } = self;
+        let Self { call, argument, header, data, length, attributes, reply } = self;
         let param = AmParam {
             attributes: attributes | if reply.is_null() { 0 } else { AmParam::HAS_REPLY_ENDPOINT },
             reply,
@@ -257,6 +251,15 @@ impl Endpoint {
         self.send_by_shortcut(Message::Active { envelope }, header, data)
     }
 
+    /// The same for more bytes and no header, which go into one record of a ring.
+    #[inline(always)]
+    pub fn am_send_cells(&self, id: u16, reply: bool, data: &[u8]) -> bool {
+        let Some(ring) = self.shortcut_for_cells(data.len()) else { return false };
+        // SAFETY: it has cells for them.
+        unsafe { ring.send_cells(ACTIVE, self.envelope(id, reply, &[]).to_le_bytes(), data) };
+        true
+    }
+
     /// The header has at most [`MAX_AM_HEADER`] bytes.
     #[inline(always)]
     pub fn am_send(
@@ -325,13 +328,15 @@ impl Core {
         payload: &[u8],
     ) -> Option<Visit> {
         let Envelope { id, header, reply } = Envelope::unpack(envelope);
-        let handler = (*self.am.handlers.get(usize::from(id))?)
-            .filter(|handler| self.am.in_place && !handler.keeps_data)?;
+        let handler = self.am.handlers.get(usize::from(id))?.as_ref();
+        let &AmHandler { call, argument, .. } =
+            handler.filter(|handler| self.am.in_place && !handler.keeps_data)?;
         let data = payload.get(header..)?;
         let reply =
             reply.and_then(|number| self.reply_endpoint(link, number)).unwrap_or(ptr::null());
         Some(Visit {
-            handler,
+            call,
+            argument,
             header,
             data: data.as_ptr().cast_mut(),
             length: data.len(),
@@ -448,7 +453,8 @@ impl Worker {
         drop(state);
 
         let attributes = if is_offer { AmParam::IS_OFFER } else { AmParam::MAY_KEEP_DATA };
-        let status = match handler.call {
+        let AmHandler { call, argument, .. } = handler;
+        let status = match call {
             Generation::Old(_) if is_offer => {
                 ucs::error!(
                     "active message {id} came by rendezvous, for which its handler must be set with ucp_worker_set_am_recv_handler"
@@ -456,7 +462,9 @@ impl Worker {
                 Status::UNSUPPORTED
             }
             // SAFETY: the arrival stays in its list until the call has ended.
-            _ => unsafe { Visit { handler, header, data, length, attributes, reply }.call() },
+            _ => unsafe {
+                Visit { call, argument, header, data, length, attributes, reply }.call()
+            },
         };
 
         let core = &mut self.state().core;

@@ -50,12 +50,14 @@ impl Drop for Session {
     }
 }
 
+/// All words, so that a move reads back what was stored in the widths that it was stored in.
+#[repr(usize)]
 enum Layout {
     Contiguous(*mut u8),
     /// With the piece last used, and the offset at which that starts.
     Scattered {
         pieces: *const IoVec,
-        index: u32,
+        index: usize,
         start: usize,
     },
     Packed(Session, Pack),
@@ -74,8 +76,6 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    /// The most that [`Self::packed`] takes.
-    pub(crate) const SMALL: usize = 2048;
     pub(crate) const EMPTY: Self =
         Self { length: 0, layout: Layout::Contiguous(std::ptr::dangling_mut()) };
 
@@ -98,8 +98,7 @@ impl Buffer {
             true => (piece.length == 0).then_some(sum),
             false => sum.checked_add(piece.length),
         });
-        let fits =
-            |length: &usize| *length <= isize::MAX as usize && pieces.len() <= u32::MAX as usize;
+        let fits = |length: &usize| *length <= isize::MAX as usize;
         match (length.filter(fits), pieces) {
             (None, _) => Err(Status::INVALID_PARAM
                 .because("an iov entry has a NULL buffer or an impossible length")),
@@ -237,7 +236,7 @@ impl Buffer {
             Layout::Scattered { pieces, index, start } => {
                 // SAFETY: the constructor's caller vouched for the list, whose lengths add up to
                 // more than `offset`, so the walk stays in it.
-                let piece = |index: u32| unsafe { pieces.add(index as usize).read() };
+                let piece = |index| unsafe { pieces.add(index).read() };
                 while offset < *start {
                     *index -= 1;
                     *start -= piece(*index).length;
@@ -310,7 +309,7 @@ impl Buffer {
         let (mut run, mut done) = (self.locate(offset), 0);
         let most = if run.length == 0 { 0 } else { most.min(self.length - offset) };
         let mut piece = match self.layout {
-            Layout::Scattered { pieces, index, .. } => pieces.wrapping_add(index as usize),
+            Layout::Scattered { pieces, index, .. } => pieces.wrapping_add(index),
             _ => std::ptr::null(),
         };
         while run.length < most - done {
@@ -328,17 +327,14 @@ impl Buffer {
         most
     }
 
-    /// Packs a small buffer of any layout on the stack, and calls `with` on the bytes.
-    #[inline]
-    pub(crate) fn packed<T>(&mut self, with: impl FnOnce(&[u8]) -> T) -> Option<T> {
-        let mut space = [mem::MaybeUninit::<u8>::uninit(); Self::SMALL];
-        // SAFETY: every byte is written before `with` reads it.
-        let room: &mut [u8] = unsafe { mem::transmute(space.get_mut(..self.length)?) };
+    /// Fills `room` with the first bytes.
+    #[inline(always)]
+    pub(crate) fn read_all(&mut self, room: &mut [u8]) -> Result<()> {
         let mut offset = 0;
         while offset < room.len() {
-            offset += self.read_into(offset, &mut room[offset..]).ok()?;
+            offset += self.read_into(offset, &mut room[offset..])?;
         }
-        Some(with(room))
+        Ok(())
     }
 
     /// Fills the start of `room` with at least one of the bytes from `offset` on, and counts them.

@@ -248,9 +248,13 @@ impl Handle {
         // SAFETY: the maker of the `Call` vouched for the callback.
         unsafe {
             match callback {
-                Callback::None => {}
                 Callback::Tag(call) => call(area, status, &info, user_data),
-                other => other.call(area, status, &mut info, user_data),
+                other => {
+                    ucs::rarely();
+                    if !matches!(other, Callback::None) {
+                        other.call(area, status, &mut info, user_data);
+                    }
+                }
             }
         }
         released
@@ -482,14 +486,12 @@ impl Completions {
 
     #[inline(always)]
     pub fn put(&mut self, handle: Handle) {
-        if !handle.has(IN_POOL | EXTERNAL | IN_CALL) {
-            handle.header().flags.set(IN_POOL);
-            let next = self.free.replace(handle);
-            handle
-                .header()
-                .user_data
-                .set(next.map_or(ptr::null_mut(), |next| next.0.as_ptr().cast()));
+        if handle.has(IN_POOL | EXTERNAL | IN_CALL) {
+            return ucs::rarely();
         }
+        handle.header().flags.set(IN_POOL);
+        let next = self.free.replace(handle);
+        handle.header().user_data.set(next.map_or(ptr::null_mut(), |next| next.0.as_ptr().cast()));
     }
 }
 

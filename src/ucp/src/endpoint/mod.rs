@@ -216,6 +216,12 @@ impl Endpoint {
         unsafe { &*self.shortcut.as_ptr() }.as_ref()
     }
 
+    /// The shortcut of a worker that needs no lock, if it has cells for `length` bytes.
+    #[inline(always)]
+    pub(crate) fn shortcut_for_cells(&self, length: usize) -> Option<&Shortcut> {
+        self.lockless.then(|| self.shortcut())?.filter(|ring| ring.has_cells(length))
+    }
+
     /// As [`Self::send_by_shortcut`], for a caller that holds the worker's lock.
     #[inline(always)]
     pub(crate) fn send_by_shortcut_locked(

@@ -157,7 +157,7 @@ impl Worker {
         self.match_or_post(tag, mask, buffer, call)
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn match_or_post(&self, tag: u64, mask: u64, buffer: Buffer, call: &Call) -> Outcome {
         let at_once = call.immediate == Immediate::Required;
         let mut state = self.state();
@@ -170,6 +170,12 @@ impl Worker {
             return Outcome::Pending(handle);
         }
         drop(state);
+        self.match_first(tag, mask, buffer, call)
+    }
+
+    #[inline(never)]
+    fn match_first(&self, tag: u64, mask: u64, buffer: Buffer, call: &Call) -> Outcome {
+        let at_once = call.immediate == Immediate::Required;
         self.operate(call, |state, request| {
             state.core.tag_recv(tag, mask, Receive { buffer, request }, at_once)
         })

@@ -7,11 +7,12 @@ use super::UNCOUNTED;
 use crate::{
     Buffer, Call, Endpoint, Handle, Outcome, Worker,
     core::Core,
-    endpoint::EpKey,
+    endpoint::{AT_ONCE, EpKey},
     link::{Body, Entry, Link, LinkKey, Outgoing},
     message::{Message, TAG},
     op::{OpKey, OpKind},
     request::{Request, Whereabouts},
+    worker::State,
 };
 
 impl Link {
@@ -59,6 +60,22 @@ impl Endpoint {
         self.send_by_shortcut(Message::Tag { tag }, &[], bytes)
     }
 
+    /// The same for more bytes, which go into one record of a ring.
+    #[inline(always)]
+    pub fn tag_send_cells(&self, tag: u64, bytes: &[u8]) -> bool {
+        let length = bytes.len();
+        let Some(ring) = self.shortcut_for_cells(length) else { return false };
+        let pay = |state: &mut State| {
+            let link = state.core.links.get_mut(self.link.get())?;
+            link.credit.checked_sub(length).map(|left| link.credit = left)
+        };
+        // SAFETY: the worker needs no lock, and paying calls no user code.
+        unsafe {
+            let is_paid = length <= UNCOUNTED || self.worker().unmarked(pay).is_some();
+            is_paid.then(|| ring.send_cells(TAG, tag.to_le_bytes(), bytes)).is_some()
+        }
+    }
+
     /// The same for a peer behind an RDMA adapter, if [`Self::has_adapter`].
     #[inline(always)]
     pub fn tag_send_inline(&self, tag: u64, bytes: &[u8]) -> bool {
@@ -83,7 +100,32 @@ impl Endpoint {
             )
     }
 
+    /// Packs a small buffer of any layout straight into a ring.
+    #[inline(never)]
+    fn tag_send_packed(&self, tag: u64, buffer: &mut Buffer) -> bool {
+        let length = buffer.length();
+        // Room is found first, since a generic datatype may not expect to pack twice.
+        self.at_once(
+            &Call::PLAIN,
+            #[inline(always)]
+            |link| {
+                if !(link.takes_eagerly(length) && link.has_room(8 + length)) {
+                    return false;
+                }
+                let Some(Lane::Sm(lane)) = &mut link.lane else { return false };
+                let pack = |room: &mut [u8]| buffer.read_all(room).map(|()| length);
+                let sent =
+                    matches!(lane.send_packed(TAG, &tag.to_le_bytes(), length, pack), Some(Ok(_)));
+                if sent {
+                    link.charge(length);
+                }
+                sent
+            },
+        )
+    }
+
     /// A `synchronous` send completes only once it has been matched.
+    #[inline(always)]
     pub fn tag_send(
         &self,
         tag: u64,
@@ -91,16 +133,16 @@ impl Endpoint {
         synchronous: bool,
         call: &Call,
     ) -> Outcome {
-        let length = buffer.length();
-        // Room is found first, since a generic datatype may not expect to pack twice.
-        let send_packed = |link: &mut Link| {
-            link.takes_eagerly(length)
-                && link.has_room(8 + length)
-                && buffer.packed(|bytes| link.send_tag(tag, bytes)) == Some(true)
-        };
-        if !synchronous && length <= Buffer::SMALL && self.at_once(call, send_packed) {
+        let is_quick = !synchronous && call.may_skip_request() && buffer.length() <= AT_ONCE;
+        if is_quick && self.tag_send_packed(tag, &mut buffer) {
             return Outcome::OK;
         }
+        self.tag_send_later(tag, buffer, synchronous, call)
+    }
+
+    #[inline(never)]
+    fn tag_send_later(&self, tag: u64, buffer: Buffer, synchronous: bool, call: &Call) -> Outcome {
+        let length = buffer.length();
         self.operate(
             call,
             length,

@@ -1,6 +1,7 @@
 //! The worker: the door to the core, with its lock, and the frame around every operation.
 
 mod progress;
+mod rings;
 mod wakeup;
 
 use std::{

@@ -6,7 +6,6 @@ use ucs::lock::{Guard, WorkerLock};
 use uct::{
     Event, Iface,
     ib::rc::{RcPoller, Whole},
-    sm::Tap,
 };
 
 use super::{State, Worker};
@@ -14,52 +13,74 @@ use crate::{
     Info,
     core::Core,
     link::LinkKey,
-    message::{ACTIVE, DONE, Message, STREAM, TAG},
+    message::{Message, TAG},
 };
 
 /// The most events and callbacks that one call takes from each interface, so that it returns to its caller
 /// however fast peers send.
-const BUDGET: u32 = 256;
-/// The most messages that one ring delivers before the others are looked at.
-const BURST: u32 = 64;
+pub(super) const BUDGET: u32 = 256;
 /// The idle calls in a row after which a crowded worker yields its processor.
 const PATIENCE: u8 = 64;
 
-/// What a quick look shows of a worker that needs no lock.
+/// What the first look shows of a worker that needs no lock.
 enum Found {
-    Nothing {
-        rings: usize,
-    },
-    /// The same where RC has peers.
-    NothingByRc,
-    /// Of RC, and nothing else.
-    Completions,
+    /// In its only busy ring, or anywhere else.
+    Nothing,
+    /// Another number of busy rings, or one with things to settle.
+    Rings,
+    Fabrics,
 }
 
 impl Worker {
-    /// Does what can be done without waiting, and counts it.
+    /// Does what can be done without waiting, and counts it. A worker that needs no lock first
+    /// takes a quick look, in a way that suits its peers.
     #[inline(always)]
     pub fn progress(&self) -> u32 {
         // SAFETY: that calls no user code.
-        let rings = match unsafe {
+        match unsafe {
             self.briefly(
                 #[inline(always)]
                 |state| self.look_around(state),
             )
         } {
-            None => return self.progress_rings(),
-            Some(Found::Completions) => return self.take_from_rc(),
-            Some(Found::NothingByRc) => return 0,
-            Some(Found::Nothing { rings }) => rings,
+            None => self.progress_rings(),
+            // SAFETY: `briefly` has just let it in.
+            Some(Found::Fabrics) => unsafe { self.look_at_fabrics() },
+            Some(Found::Rings) => self.look_at_rings(),
+            Some(Found::Nothing) => {
+                // A caller that spins on one cell leaves the cell's writer time to finish.
+                if self.idle_calls.replace(1) > 0 {
+                    std::hint::spin_loop();
+                }
+                0
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn look_at_rings(&self) -> u32 {
+        let look = |state: &mut State| {
+            (state.ifaces.sm.is_idle() && self.is_quiet(state))
+                .then(|| state.ifaces.sm.busy_rings())
         };
-        let calls = self.idle_calls.get();
-        if self.count_idle_call(calls, rings) {
+        // SAFETY: that calls no user code.
+        let Some(rings) = (unsafe { self.briefly(look) }) else { return self.progress_rings() };
+        if self.count_idle_call(self.idle_calls.get(), rings) {
             std::thread::yield_now();
-        } else if calls > 0 && rings == 1 {
-            // A caller that spins on one cell leaves the cell's writer time to finish.
-            std::hint::spin_loop();
         }
         0
+    }
+
+    /// # Safety
+    /// The worker needs no lock, and its state is not borrowed.
+    #[inline(never)]
+    unsafe fn look_at_fabrics(&self) -> u32 {
+        // SAFETY: as the caller vouches, and looking calls no user code.
+        match self.is_rc_idle(unsafe { &mut *self.state.as_ptr() }) {
+            None => self.progress_rings(),
+            Some(true) => 0,
+            Some(false) => self.take_from_rc(),
+        }
     }
 
     /// Adds one to the idle `calls` before it. True if the caller should yield, because the peer
@@ -75,14 +96,12 @@ impl Worker {
     #[inline(always)]
     fn look_around(&self, state: &mut State) -> Option<Found> {
         if state.ifaces.fabrics.active {
-            return Some(if self.is_rc_idle(state)? {
-                Found::NothingByRc
-            } else {
-                Found::Completions
-            });
+            return Some(Found::Fabrics);
         }
-        let is_idle = state.ifaces.sm.is_idle() && self.is_quiet(state);
-        is_idle.then_some(Found::Nothing { rings: state.ifaces.sm.busy_rings() })
+        match state.ifaces.sm.is_only_ring_idle() {
+            Some(is_idle) => (is_idle && self.is_quiet(state)).then_some(Found::Nothing),
+            None => Some(Found::Rings),
+        }
     }
 
     #[inline(always)]
@@ -120,140 +139,9 @@ impl Worker {
         count
     }
 
-    #[inline(always)]
-    fn take_awaited_message(&self) -> bool {
-        let Some(tap) = self.state().ifaces.sm.tap() else { return false };
-        let taken = self.take_whole_message(&tap);
-        tap.expect_answer();
-        taken
-    }
-
-    #[inline(never)]
-    fn take_all_messages(&self) -> u32 {
-        let mut count = self.take_burst();
-        while count < BUDGET {
-            let mut state = self.state();
-            if state.ifaces.sm.is_idle() && state.core.completions.upcalls.is_empty() {
-                break;
-            }
-            state.ifaces.sm.next_ring();
-            drop(state);
-            let events = self.drain(1, |state| (&mut state.ifaces.sm, &mut state.core));
-            count += events + self.take_burst();
-            if events == 0 {
-                break;
-            }
-        }
-        count
-    }
-
-    #[inline(never)]
-    fn take_burst(&self) -> u32 {
-        let Some(tap) = self.state().ifaces.sm.tap() else { return 0 };
-        let mut left = BURST;
-        while left > 0 {
-            let run = if tap.has_short(TAG) { self.take_short_tags(&tap, left) } else { 0 };
-            if run == 0 && !self.take_whole_message(&tap) {
-                break;
-            }
-            left -= run.max(1);
-        }
-        BURST - left
-    }
-
-    /// The loop that sets the rate of small messages. It takes at `most` so many.
-    #[inline(never)]
-    fn take_short_tags(&self, tap: &Tap, most: u32) -> u32 {
-        let (most, link) = (most.min(Tap::SHORT_RUN), LinkKey::from_bits(tap.cookie()));
-        tap.begin_run();
-        for count in 0..most {
-            tap.continue_run();
-            let take = |State { core, .. }: &mut State| {
-                let (tag, bytes) =
-                    core.completions.upcalls.is_empty().then(|| tap.receive_short(TAG))??;
-                Some((core.deliver_fresh(|| link, tag, bytes), tag, bytes))
-            };
-            // SAFETY: progress holds the lock, and no user code runs for a plain buffer.
-            match unsafe { self.unmarked(take) } {
-                Some((Some(request), tag, bytes)) => {
-                    self.succeed(request, Info { tag, length: bytes.len() })
-                }
-                Some((None, tag, bytes)) => self.take_other_tag(link, tag, bytes),
-                None => return count,
-            }
-        }
-        most
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn take_other_tag(&self, link: LinkKey, tag: u64, bytes: &[u8]) {
-        let mut state = self.state();
-        if let Some(request) = state.core.deliver_whole(link, tag, bytes) {
-            drop(state);
-            self.succeed(request, Info { tag, length: bytes.len() });
-        } else if !state.core.completions.upcalls.is_empty() {
-            drop(state);
-            self.make_upcalls();
-        }
-    }
-
-    /// Takes a message that lies in one record of a ring all the way to its callback.
-    #[inline(always)]
-    fn take_whole_message(&self, tap: &Tap) -> bool {
-        let link = || LinkKey::from_bits(tap.cookie());
-        let mut state = self.state();
-        let core = &mut state.core;
-        if !core.completions.upcalls.is_empty() {
-            return false;
-        }
-        let Some((id, data)) = tap.receive() else { return false };
-        if id == TAG
-            && let Some((Message::Tag { tag }, bytes)) = Message::decode(TAG, data)
-        {
-            let request = core.deliver_fresh(link, tag, bytes);
-            drop(state);
-            match request {
-                Some(request) => self.succeed(request, Info { tag, length: bytes.len() }),
-                None => self.take_other_tag(link(), tag, bytes),
-            }
-        } else if id == ACTIVE
-            && let Some((Message::Active { envelope }, bytes)) = Message::decode(ACTIVE, data)
-            && let Some(visit) = core.am_in_place(link(), envelope, bytes)
-        {
-            drop(state);
-            // SAFETY: the tap keeps the message's bytes.
-            tap.keeping(|| unsafe { visit.call() });
-        } else {
-            drop(state);
-            self.take_other_message(link(), id, data);
-        }
-        true
-    }
-
-    #[inline(never)]
-    fn take_other_message(&self, link: LinkKey, id: u8, data: &[u8]) {
-        let mut state = self.state();
-        let core = &mut state.core;
-        let ended = match id {
-            STREAM => core.deliver_stream(link, data),
-            DONE => core.deliver_fetched(link, data),
-            _ => None,
-        };
-        if let Some((request, info)) = ended {
-            drop(state);
-            return self.succeed(request, info);
-        }
-        core.on_event(Event::Message { cookie: link.bits(), id, data, remaining: 0 });
-        if !core.completions.upcalls.is_empty() {
-            drop(state);
-            self.make_upcalls();
-        }
-    }
-
     /// Handles an interface's events and makes the calls that follow from them.
     #[inline(never)]
-    fn drain<I: Iface>(
+    pub(super) fn drain<I: Iface>(
         &self,
         budget: u32,
         parts: impl Fn(&mut State) -> (&mut I, &mut Core),

@@ -28,6 +28,12 @@ const WIDE_RINGS: usize = 6;
 /// How often a wide ring is checked for being unused while another wants its place.
 const REVIEW: Duration = Duration::from_millis(2);
 
+/// The longest record that does not call for a wider ring.
+#[inline(always)]
+pub(super) fn usual_record(channel: &Channel) -> usize {
+    if channel.producer.is_wide() { WIDE_RECORD } else { NARROW_RECORD / 4 }
+}
+
 /// Decides which rings are wide.
 #[derive(Default)]
 pub(super) struct Widths {
@@ -119,6 +125,7 @@ impl SmEp {
 
     /// Sends a message whose payload `pack` writes straight into the ring. That is given room for
     /// at most `most` bytes, and says how many it wrote. `None` if there is no room.
+    #[inline]
     pub fn send_packed<E>(
         &mut self,
         id: u8,
@@ -185,9 +192,12 @@ impl SmEp {
     fn send_after_word(&mut self, id: u8, word: &[u8; 8], payload: &[u8]) -> bool {
         let length = word.len() + payload.len();
         // SAFETY: `push` has made room for both.
-        let fill = |body| unsafe { ring::fill_from_two(body, word, payload) };
         length <= self.record_limit(length)
-            && self.channel.push(Label { length: length as u16, id, kind: WHOLE }, fill)
+            && self.channel.push(
+                Label { length: length as u16, id, kind: WHOLE },
+                #[inline(always)]
+                |body| unsafe { ring::fill_from_two(body, word, payload) },
+            )
     }
 }
 

@@ -130,6 +130,21 @@ impl SmIface {
         is_idle
     }
 
+    /// The quickest look at the only ring that is polled: true if it is idle, and false if it has a
+    /// record. `None` if anything else may have to be done.
+    #[inline(always)]
+    pub fn is_only_ring_idle(&mut self) -> Option<bool> {
+        let [channel] = &self.polled[..] else { return None };
+        if !channel.consumer.is_empty() {
+            return Some(false);
+        }
+        let is_settled = channel.consumer.held() == 0 && channel.life.get() == Life::Open;
+        (is_settled && self.countdown > 1 && !self.is_rung()).then(|| {
+            self.countdown -= 1;
+            true
+        })
+    }
+
     /// Attends to the channels under `bits` that have records, have lost their peer or are closed.
     #[cold]
     fn attend(&mut self, mut bits: u64) {

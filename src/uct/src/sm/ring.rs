@@ -8,7 +8,7 @@
 //! alone decides to widen it. Neither side trusts what the other writes: damage can garble
 //! payloads, but never moves an access out of the ring.
 
-use std::{cell::Cell, ptr, slice};
+use std::{cell::Cell, ops::Range, ptr, slice};
 
 use ucs::sync::{AtomicU32, AtomicU64, Ordering::*};
 
@@ -155,8 +155,13 @@ impl<C: Cells> Producer<C> {
     /// once the consumer has caught up.
     #[inline(always)]
     pub fn has_room(&self, length: u16) -> bool {
-        let need = cells_for(length.into());
-        self.cell.get() + need <= self.limit.get() || self.find_room(need)
+        self.has_cells(length) || self.find_room(cells_for(length.into()))
+    }
+
+    /// The same without a look at the consumer's position.
+    #[inline(always)]
+    pub fn has_cells(&self, length: u16) -> bool {
+        self.cell.get() + cells_for(length.into()) <= self.limit.get()
     }
 
     /// Whether there is room for one cell without a look at the consumer's position.
@@ -204,12 +209,13 @@ impl<C: Cells> Producer<C> {
         self.cells.body(self.cell.get())
     }
 
-    /// Starts to take the next two cells from the consumer together, where stores would take one
-    /// after the other.
+    /// Starts to take the given `cells` of the next record from the consumer together, where stores
+    /// would take one after the other. The first, which the consumer polls, comes last.
     #[inline(always)]
-    pub fn fetch_two_cells(&self) {
-        ucs::prefetch_for_write(self.body().wrapping_add(CELL));
-        ucs::prefetch_for_write(self.body());
+    pub fn fetch(&self, cells: Range<u32>) {
+        for cell in cells.rev() {
+            ucs::prefetch_for_write(self.body().wrapping_add(cell as usize * CELL));
+        }
     }
 
     /// Appends the record whose bytes have been written to [`Self::body`].
@@ -257,7 +263,8 @@ pub struct Damaged;
 
 pub struct Consumer<C> {
     cells: C,
-    lap: Cell<u32>,
+    /// As it stands in a record's first word.
+    lap: Cell<u64>,
     /// Stays below `C::WIDE`.
     cell: Cell<u32>,
     /// Cells passed since the last release.
@@ -266,7 +273,7 @@ pub struct Consumer<C> {
 
 impl<C: Cells> Consumer<C> {
     pub fn new(cells: C) -> Self {
-        Self { cells, lap: 1.into(), cell: 0.into(), held: 0.into() }
+        Self { cells, lap: START.into(), cell: 0.into(), held: 0.into() }
     }
 
     #[inline(always)]
@@ -275,19 +282,13 @@ impl<C: Cells> Consumer<C> {
     }
 
     pub fn position(&self) -> u64 {
-        position(self.lap.get(), self.cell.get())
+        self.lap.get() | u64::from(self.cell.get())
     }
 
     #[inline(always)]
     fn word(&self) -> u64 {
         // SAFETY: `cell` stays below `WIDE`.
         unsafe { self.cells.word(self.cell.get()) }.load(Acquire)
-    }
-
-    #[inline(always)]
-    fn peek(&self) -> Option<Label> {
-        let word = self.word();
-        ((word >> 32) as u32 == self.lap.get()).then_some(Label::unpack(word))
     }
 
     #[inline(always)]
@@ -300,43 +301,43 @@ impl<C: Cells> Consumer<C> {
     pub fn pop_if(&self, kind: u8) -> Option<(u8, &[u8])> {
         let word = self.word();
         let label = Label::unpack(word);
-        if word >> 24 != u64::from(self.lap.get()) << 8 | u64::from(kind) {
+        if (word ^ self.lap.get()) >> 24 != u64::from(kind) {
             return None;
         }
         self.take(label).ok().map(|bytes| (label.id, bytes))
     }
 
-    /// Whether the next record is of this `kind` and `id`, and holds one word and at most a cell.
-    /// Gives the number of bytes after that word.
+    /// The label of the next record, unchecked.
     #[inline(always)]
-    pub fn peek_short(&self, kind: u8, id: u8) -> Option<usize> {
-        let least = position(self.lap.get(), Label { length: 8, id, kind }.pack());
-        let length = self.word().wrapping_sub(least);
-        (length <= INLINE as u64 - 8).then_some(length as usize)
+    pub fn peek(&self) -> Option<Label> {
+        let word = self.word();
+        ((word ^ self.lap.get()) >> 32 == 0).then_some(Label::unpack(word))
     }
 
-    /// The word and the further bytes of the next record, if it [is short](Self::peek_short).
+    /// The next record, if it is of this `kind` and `id`, and holds at least a word in one cell.
     #[inline(always)]
-    pub fn pop_short(&self, kind: u8, id: u8) -> Option<(u64, &[u8])> {
-        let (cell, length) = (self.cell.get(), self.peek_short(kind, id)?);
-        if cell >= C::WIDE - 1 {
+    pub fn pop_short(&self, kind: u8, id: u8) -> Option<&[u8]> {
+        let (cell, least) = (self.cell.get(), Label { length: 8, id, kind }.pack());
+        let (body, word) = (self.cells.body(cell), self.word());
+        let more = (word ^ self.lap.get()).wrapping_sub(least.into());
+        if more > INLINE as u64 - 8 || cell >= C::WIDE - 1 {
             return None;
         }
         self.cell.set(cell + 1);
         self.held.set(self.held.get().wrapping_add(1));
-        let body = self.cells.body(cell);
         // SAFETY: as in `take`.
         unsafe {
-            let word = u64::from_le_bytes(body.cast::<[u8; 8]>().read());
-            Some((word, slice::from_raw_parts(body.add(8), length)))
+            std::hint::assert_unchecked(!body.is_null());
+            Some(slice::from_raw_parts(body, 8 + more as usize))
         }
     }
 
-    /// Starts to fetch the cell that lies `ahead` of the next record. One that the producer has not
+    /// Starts to fetch `cells`, counted from the next record's first. One that the producer has not
     /// written yet is still here from the last lap, and so is not taken from it.
     #[inline(always)]
-    pub fn fetch(&self, ahead: usize) {
-        ucs::prefetch(self.cells.body(self.cell.get()).wrapping_add(ahead * CELL));
+    pub fn fetch(&self, cells: Range<usize>) {
+        let body = self.cells.body(self.cell.get());
+        cells.for_each(|cell| ucs::prefetch(body.wrapping_add(cell * CELL)));
     }
 
     /// The next record. The producer leaves its bytes alone until [`Self::release`].
@@ -344,7 +345,7 @@ impl<C: Cells> Consumer<C> {
     pub fn pop(&self) -> Result<Option<(Label, &[u8])>, Damaged> {
         let Some(mut label) = self.peek() else { return Ok(None) };
         if label.kind == WRAP {
-            self.lap.set(self.lap.get().wrapping_add(1));
+            self.lap.set(self.lap.get().wrapping_add(position(1, 0)));
             self.cell.set(0);
             self.held.set(self.held.get().saturating_add(C::NARROW));
             let Some(first) = self.peek() else { return Ok(None) };

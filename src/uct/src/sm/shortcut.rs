@@ -4,7 +4,8 @@ use std::rc::Rc;
 
 use super::{
     channel::{Channel, RELEASE_BATCH, WHOLE},
-    ring::{INLINE, Label},
+    ep::usual_record,
+    ring::{self, CELL, INLINE, Label},
 };
 
 /// Sends short messages without going through their [`SmEp`](super::SmEp), whose owner says
@@ -40,6 +41,30 @@ impl Shortcut {
         channel.notify();
         true
     }
+
+    /// Whether [`Self::send_cells`] takes a payload of `length` bytes now. It is for those that
+    /// [`Self::send`] finds too long.
+    #[inline(always)]
+    pub fn has_cells(&self, length: usize) -> bool {
+        let channel = &*self.0;
+        length > Self::MAX_PAYLOAD
+            && length < channel.shortcut_below.get()
+            && length <= usual_record(channel) - 8
+            && channel.producer.has_cells(8 + length as u16)
+    }
+
+    /// # Safety
+    /// [`Self::has_cells`] has just accepted the payload's length.
+    #[inline(always)]
+    pub unsafe fn send_cells(&self, id: u8, header: [u8; 8], payload: &[u8]) {
+        let producer = &self.0.producer;
+        // SAFETY: there is room for both, which are longer than the first line.
+        unsafe {
+            ring::fill_from_two(producer.body(), &header, payload);
+            producer.commit(Label { length: 8 + payload.len() as u16, id, kind: WHOLE });
+        }
+        self.0.notify();
+    }
 }
 
 /// Receives the messages of one ring that lie in one record, without going through its
@@ -49,8 +74,6 @@ pub struct Tap(pub(super) Rc<Channel>);
 impl Tap {
     /// The most short messages to take in a row, since those hand no cells back.
     pub const SHORT_RUN: u32 = RELEASE_BATCH;
-    /// How many cells are on their way to the cache during such a run.
-    const AHEAD: usize = 8;
 
     #[inline(always)]
     pub fn cookie(&self) -> u64 {
@@ -63,27 +86,32 @@ impl Tap {
         self.0.between_messages()?.pop_if(WHOLE)
     }
 
-    /// Whether the next message has this id, opens with a word and fits one cell.
+    /// The id of the next message, if that has at least a word and fits one cell.
     #[inline(always)]
-    pub fn has_short(&self, id: u8) -> bool {
-        self.0.between_messages().is_some_and(|consumer| consumer.peek_short(WHOLE, id).is_some())
+    pub fn short_id(&self) -> Option<u8> {
+        let Label { length, id, kind } = self.0.between_messages()?.peek()?;
+        (kind == WHOLE && (8..=INLINE).contains(&length.into())).then_some(id)
     }
 
-    /// The word and the further bytes of such a message.
+    /// The bytes of such a message.
     #[inline(always)]
-    pub fn receive_short(&self, id: u8) -> Option<(u64, &[u8])> {
+    pub fn receive_short(&self, id: u8) -> Option<&[u8]> {
         self.0.unless_mid_message()?.pop_short(WHOLE, id)
     }
 
-    /// Starts to fetch the cells that a run of short messages will begin with.
+    /// In a stream, starts to fetch the message after one of `length` bytes, taking it to be as long.
+    /// In longer ones the processor's own prefetcher does better, and this would upset it.
     #[inline(always)]
-    pub fn begin_run(&self) {
-        (1..Self::AHEAD).for_each(|ahead| self.0.consumer.fetch(ahead));
+    pub fn expect_another(&self, length: usize) {
+        if length <= 2560 {
+            self.0.consumer.fetch(0..length / CELL + 1);
+        }
     }
 
+    /// The same in a stream of short messages.
     #[inline(always)]
-    pub fn continue_run(&self) {
-        self.0.consumer.fetch(Self::AHEAD);
+    pub fn expect_more_short(&self) {
+        self.0.consumer.fetch(4..5);
     }
 
     /// Keeps received bytes untouched while `work` runs, even if that polls. Their sender stalls
@@ -96,14 +124,21 @@ impl Tap {
         result
     }
 
-    /// After a message of one or two cells, starts to fetch those in which a like answer would go.
-    /// That takes about as long as the user does to write one.
+    /// After a message of a few cells, starts to fetch those in which a like answer would go. That
+    /// takes about as long as the user does to write one. The first cell of a longer one would be
+    /// back with its poller before the answer is whole.
     #[inline(always)]
     pub fn expect_answer(&self) {
         match self.0.consumer.held() {
-            1 => ucs::prefetch_for_write(self.0.producer.body()),
-            2 => self.0.producer.fetch_two_cells(),
+            1 => self.expect_short_answer(),
+            cells @ 2..=8 => self.0.producer.fetch(0..cells),
+            cells @ 9..=20 => self.0.producer.fetch(1..cells),
             _ => {}
         }
+    }
+
+    #[inline(always)]
+    pub fn expect_short_answer(&self) {
+        self.0.producer.fetch(0..1);
     }
 }
