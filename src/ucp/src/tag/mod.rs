@@ -5,6 +5,7 @@
 
 mod fresh;
 mod list;
+mod post;
 mod posted;
 mod recv;
 mod send;

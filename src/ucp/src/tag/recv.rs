@@ -1,17 +1,16 @@
-//! Receiving tagged messages: matching, holding and probing.
+//! Matches tagged messages with receives, and holds those that come first.
 
 use ucs::Status;
 
 use super::{Posted, Tags, UNCOUNTED, fresh::Plain};
 use crate::{
-    Buffer, Call, Handle, Immediate, Info, Outcome, Worker,
+    Buffer, Info,
     buffer::Collector,
     core::Core,
     link::{LinkKey, Sink},
     message::Message,
     request::{Completions, Request, Whereabouts},
     rndv::Offered,
-    worker::State,
 };
 
 /// A held message of up to this many bytes needs no allocation of its own.
@@ -22,8 +21,8 @@ const OVERHEAD: usize = 64;
 const WORTH_TRIMMING: usize = 4 << 20;
 
 pub(super) struct Receive {
-    buffer: Buffer,
-    request: Request,
+    pub buffer: Buffer,
+    pub request: Request,
 }
 
 impl Receive {
@@ -34,7 +33,7 @@ impl Receive {
     }
 
     #[inline(always)]
-    fn wait_in(self, posted: &mut Posted<Self>, tag: u64, mask: u64) {
+    pub(super) fn wait_in(self, posted: &mut Posted<Self>, tag: u64, mask: u64) {
         let handle = self.request.handle();
         handle.set_whereabouts(Whereabouts::Posted, posted.push(tag, mask, self).into());
     }
@@ -84,13 +83,13 @@ impl Held {
         if let Content::Offer(offer) = &self.content { Some(offer) } else { None }
     }
 
-    fn length(&self) -> usize {
+    pub(super) fn length(&self) -> usize {
         self.offer().map_or(self.bytes().len(), |offer| offer.length)
     }
 }
 
 /// A message that a probe has taken out of matching.
-pub struct Probed(u64, Held);
+pub struct Probed(pub(super) u64, pub(super) Held);
 
 impl Tags {
     /// All receives that wait, in one queue.
@@ -124,110 +123,9 @@ impl Tags {
     }
 }
 
-impl Worker {
-    /// Posts a receive in the fewest steps, if no message is waiting and nothing has to grow.
-    ///
-    /// # Safety
-    /// As for [`Buffer::contiguous`]. `call` only decodes parameters, which do not require
-    /// immediate completion.
-    #[inline(always)]
-    pub unsafe fn try_tag_recv(
-        &self,
-        tag: u64,
-        mask: u64,
-        address: *mut u8,
-        length: usize,
-        call: impl Fn() -> Call,
-    ) -> Option<Handle> {
-        let post =
-            |state: &mut State| state.core.post_plain(tag, mask, address, length, call, self);
-        // SAFETY: posting calls no user code.
-        self.posts_without_lock.then(|| unsafe { self.unmarked(post) })?
-    }
-
-    #[inline(always)]
-    pub fn tag_recv(&self, tag: u64, mask: u64, buffer: Buffer, call: &Call) -> Outcome {
-        let _guard = self.lock();
-        if let Some(address) = buffer.address().filter(|_| call.immediate != Immediate::Required)
-            && let Some(handle) =
-                self.state().core.post_plain(tag, mask, address, buffer.length(), || *call, self)
-        {
-            return Outcome::Pending(handle);
-        }
-        self.match_or_post(tag, mask, buffer, call)
-    }
-
-    #[inline(always)]
-    fn match_or_post(&self, tag: u64, mask: u64, buffer: Buffer, call: &Call) -> Outcome {
-        let at_once = call.immediate == Immediate::Required;
-        let mut state = self.state();
-        if !at_once
-            && state.core.tags.unexpected.is_empty()
-            && let Some(request) = state.core.completions.open_posted(|| *call, self)
-        {
-            let handle = request.handle();
-            Receive { buffer, request }.wait_in(state.core.tags.posted(), tag, mask);
-            return Outcome::Pending(handle);
-        }
-        drop(state);
-        self.match_first(tag, mask, buffer, call)
-    }
-
-    #[inline(never)]
-    fn match_first(&self, tag: u64, mask: u64, buffer: Buffer, call: &Call) -> Outcome {
-        let at_once = call.immediate == Immediate::Required;
-        self.operate(call, |state, request| {
-            state.core.tag_recv(tag, mask, Receive { buffer, request }, at_once)
-        })
-    }
-
-    /// Describes the oldest message that matches, and with `remove` takes it.
-    pub fn tag_probe(&self, tag: u64, mask: u64, remove: bool) -> Option<(Info, Option<Probed>)> {
-        self.with(|state| {
-            let place = state.core.find_unexpected(tag, mask, remove);
-            state.wake_for_chores();
-            let (core, place) = (&mut state.core, place?);
-            let info = core
-                .tags
-                .unexpected
-                .get(place)
-                .map(|(tag, held)| Info { tag: *tag, length: held.length() })?;
-            Some((info, remove.then(|| core.take_unexpected(place)).flatten()))
-        })
-    }
-
-    pub fn tag_recv_probed(
-        &self,
-        Probed(tag, held): Probed,
-        buffer: Buffer,
-        call: &Call,
-    ) -> Outcome {
-        self.operate(call, |state, request| {
-            state.core.receive_held(tag, held, Receive { buffer, request })
-        })
-    }
-}
-
 impl Core {
     #[inline(always)]
-    fn post_plain(
-        &mut self,
-        tag: u64,
-        mask: u64,
-        address: *mut u8,
-        length: usize,
-        call: impl Fn() -> Call,
-        worker: &Worker,
-    ) -> Option<Handle> {
-        if !self.tags.unexpected.is_empty() {
-            return None;
-        }
-        let open = || self.completions.open_posted(call, worker);
-        self.tags.fresh.push(Plain { tag, mask, address, length }, open)
-    }
-
-    #[inline(always)]
-    fn tag_recv(&mut self, tag: u64, mask: u64, receive: Receive, at_once: bool) {
+    pub(super) fn tag_recv(&mut self, tag: u64, mask: u64, receive: Receive, at_once: bool) {
         let found = self.find_unexpected(tag, mask, !at_once);
         let is_whole = |place: &u32| {
             self.tags.unexpected.get(*place).is_some_and(|(_, held)| held.offer().is_none())
@@ -243,7 +141,7 @@ impl Core {
     }
 
     /// The oldest match, passing over cancelled offers. With `take`, it can no longer be cancelled.
-    fn find_unexpected(&mut self, tag: u64, mask: u64, take: bool) -> Option<u32> {
+    pub(super) fn find_unexpected(&mut self, tag: u64, mask: u64, take: bool) -> Option<u32> {
         loop {
             let place = self.tags.unexpected.find(tag, mask, |_| true)?;
             match self.tags.unexpected.get(place)?.1.offer().copied() {
@@ -260,7 +158,7 @@ impl Core {
         tags.unexpected.push(tag, held);
     }
 
-    fn take_unexpected(&mut self, place: u32) -> Option<Probed> {
+    pub(super) fn take_unexpected(&mut self, place: u32) -> Option<Probed> {
         let tags = &mut self.tags;
         let (tag, held) = tags.unexpected.remove(place)?;
         tags.held -= held.bytes().len() + OVERHEAD;
@@ -273,7 +171,7 @@ impl Core {
         Some(Probed(tag, held))
     }
 
-    fn receive_held(&mut self, tag: u64, held: Held, receive: Receive) {
+    pub(super) fn receive_held(&mut self, tag: u64, held: Held, receive: Receive) {
         match &held.content {
             Content::Offer(offer) => self.receive_offer(tag, **offer, receive),
             Content::Synchronous(synchronous) => {

@@ -183,21 +183,28 @@ impl SmEp {
     #[inline(never)]
     fn send_record(&mut self, id: u8, header: &[u8], prefix: &[u8], mut payload: &[u8]) -> bool {
         let length = header.len() + prefix.len() + payload.len();
+        if prefix.is_empty() && header.len() <= INLINE {
+            return self.send_two(id, header, payload);
+        }
         length <= self.record_limit(length)
             && self.push(WHOLE, id, length, &mut (header, &mut (prefix, &mut payload)))
     }
 
-    /// The usual case of that, with a payload that runs past the first line.
+    /// The usual case of that: the header fits the first line, and the payload runs past it.
     #[inline(always)]
-    fn send_after_word(&mut self, id: u8, word: &[u8; 8], payload: &[u8]) -> bool {
-        let length = word.len() + payload.len();
-        // SAFETY: `push` has made room for both.
-        length <= self.record_limit(length)
-            && self.channel.push(
-                Label { length: length as u16, id, kind: WHOLE },
-                #[inline(always)]
-                |body| unsafe { ring::fill_from_two(body, word, payload) },
-            )
+    fn send_two(&mut self, id: u8, header: &[u8], payload: &[u8]) -> bool {
+        let length = header.len() + payload.len();
+        if length > self.record_limit(length) {
+            return false;
+        }
+        self.channel.push(
+            Label { length: length as u16, id, kind: WHOLE },
+            #[inline(always)]
+            |body| {
+                // SAFETY: `push` has made room for both.
+                unsafe { ring::fill_from_two(body, header, payload) }
+            },
+        )
     }
 }
 
@@ -206,8 +213,8 @@ impl Ep for SmEp {
     fn send_short(&mut self, id: u8, [header, prefix, payload]: [&[u8]; 3]) -> bool {
         let length = header.len() + prefix.len() + payload.len();
         if length > INLINE {
-            return match header.try_into() {
-                Ok(word) if prefix.is_empty() => self.send_after_word(id, word, payload),
+            return match (header.len(), prefix) {
+                (8, []) => self.send_two(id, header, payload),
                 _ => self.send_record(id, header, prefix, payload),
             };
         }

@@ -1,98 +1,12 @@
-//! A queue of records from one process to another.
-//!
-//! A record fills whole cache lines ("cells") and opens with a word that holds its lap, so the
-//! consumer polls the record itself and a small message moves one line. The producer reads the
-//! consumer's position only when it runs out of known room.
-//!
-//! A ring starts narrow, wrapping early so that most of its pages are never touched; the producer
-//! alone decides to widen it. Neither side trusts what the other writes: damage can garble
-//! payloads, but never moves an access out of the ring.
+//! The end of a ring that writes.
 
-use std::{cell::Cell, ops::Range, ptr, slice};
+use std::{cell::Cell, ops::Range, ptr};
 
-use ucs::sync::{AtomicU32, AtomicU64, Ordering::*};
+use ucs::sync::Ordering::*;
 
-pub const CELL: usize = 64;
-/// The bytes of a record that share a cell with its first word.
-pub const INLINE: usize = CELL - 8;
+use super::{CELL, Cells, Control, INLINE, Label, START, WRAP, cells_for, position};
 
 const MAX_CELLS: usize = 4096;
-
-/// Two lines, because processors fetch neighbours in pairs.
-#[derive(Default)]
-#[repr(C, align(128))]
-pub struct Padded<T>(pub T);
-
-#[derive(Default)]
-#[repr(C)]
-pub struct Control {
-    /// The consumer's position. Written often, read rarely.
-    tail: Padded<AtomicU64>,
-    /// Written rarely, read often.
-    pub flags: Padded<Flags>,
-}
-
-#[derive(Default)]
-#[repr(C)]
-pub struct Flags {
-    /// The consumer has stopped polling this ring, or is about to.
-    pub parked: AtomicU32,
-    /// The producer sleeps until there is room.
-    pub starved: AtomicU32,
-}
-
-/// The memory of one ring.
-///
-/// # Safety
-/// `word` and `body` give a cell's first 8 bytes and the bytes after them, in memory that lasts
-/// as long as `self` and runs on to the end of cell `WIDE - 1`.
-pub unsafe trait Cells {
-    const NARROW: u32;
-    const WIDE: u32;
-
-    fn control(&self) -> &Control;
-
-    /// # Safety
-    /// `cell` is less than `WIDE`.
-    unsafe fn word(&self, cell: u32) -> &AtomicU64;
-
-    fn body(&self, cell: u32) -> *mut u8;
-}
-
-/// What a record's first word says, besides its lap.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Label {
-    pub length: u16,
-    pub id: u8,
-    pub kind: u8,
-}
-
-impl Label {
-    #[inline(always)]
-    fn pack(self) -> u32 {
-        u32::from(self.length) | u32::from(self.id) << 16 | u32::from(self.kind) << 24
-    }
-
-    #[inline(always)]
-    fn unpack(word: u64) -> Self {
-        Self { length: word as u16, id: (word >> 16) as u8, kind: (word >> 24) as u8 }
-    }
-}
-
-/// The kind of the record that sends the consumer back to the first cell.
-const WRAP: u8 = u8::MAX;
-
-#[inline(always)]
-const fn cells_for(length: usize) -> u32 {
-    (length + 8).div_ceil(CELL) as u32
-}
-
-const fn position(lap: u32, cell: u32) -> u64 {
-    (lap as u64) << 32 | cell as u64
-}
-
-/// Zeroed memory is in lap 0, so both sides start in lap 1. The tail is stored less that lap.
-const START: u64 = position(1, 0);
 
 pub struct Producer<C> {
     cells: C,
@@ -257,130 +171,6 @@ impl<C: Cells> Producer<C> {
     }
 }
 
-/// A record claims more bytes than the ring has.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Damaged;
-
-pub struct Consumer<C> {
-    cells: C,
-    /// As it stands in a record's first word.
-    lap: Cell<u64>,
-    /// Stays below `C::WIDE`.
-    cell: Cell<u32>,
-    /// Cells passed since the last release.
-    held: Cell<u32>,
-}
-
-impl<C: Cells> Consumer<C> {
-    pub fn new(cells: C) -> Self {
-        Self { cells, lap: START.into(), cell: 0.into(), held: 0.into() }
-    }
-
-    #[inline(always)]
-    pub fn control(&self) -> &Control {
-        self.cells.control()
-    }
-
-    pub fn position(&self) -> u64 {
-        self.lap.get() | u64::from(self.cell.get())
-    }
-
-    #[inline(always)]
-    fn word(&self) -> u64 {
-        // SAFETY: `cell` stays below `WIDE`.
-        unsafe { self.cells.word(self.cell.get()) }.load(Acquire)
-    }
-
-    #[inline(always)]
-    pub fn is_empty(&self) -> bool {
-        self.peek().is_none()
-    }
-
-    /// The next record, if it is sound and of the given kind.
-    #[inline(always)]
-    pub fn pop_if(&self, kind: u8) -> Option<(u8, &[u8])> {
-        let word = self.word();
-        let label = Label::unpack(word);
-        if (word ^ self.lap.get()) >> 24 != u64::from(kind) {
-            return None;
-        }
-        self.take(label).ok().map(|bytes| (label.id, bytes))
-    }
-
-    /// The label of the next record, unchecked.
-    #[inline(always)]
-    pub fn peek(&self) -> Option<Label> {
-        let word = self.word();
-        ((word ^ self.lap.get()) >> 32 == 0).then_some(Label::unpack(word))
-    }
-
-    /// The next record, if it is of this `kind` and `id`, and holds at least a word in one cell.
-    #[inline(always)]
-    pub fn pop_short(&self, kind: u8, id: u8) -> Option<&[u8]> {
-        let (cell, least) = (self.cell.get(), Label { length: 8, id, kind }.pack());
-        let (body, word) = (self.cells.body(cell), self.word());
-        let more = (word ^ self.lap.get()).wrapping_sub(least.into());
-        if more > INLINE as u64 - 8 || cell >= C::WIDE - 1 {
-            return None;
-        }
-        self.cell.set(cell + 1);
-        self.held.set(self.held.get().wrapping_add(1));
-        // SAFETY: as in `take`.
-        unsafe {
-            std::hint::assert_unchecked(!body.is_null());
-            Some(slice::from_raw_parts(body, 8 + more as usize))
-        }
-    }
-
-    /// Starts to fetch `cells`, counted from the next record's first. One that the producer has not
-    /// written yet is still here from the last lap, and so is not taken from it.
-    #[inline(always)]
-    pub fn fetch(&self, cells: Range<usize>) {
-        let body = self.cells.body(self.cell.get());
-        cells.for_each(|cell| ucs::prefetch(body.wrapping_add(cell * CELL)));
-    }
-
-    /// The next record. The producer leaves its bytes alone until [`Self::release`].
-    #[inline(always)]
-    pub fn pop(&self) -> Result<Option<(Label, &[u8])>, Damaged> {
-        let Some(mut label) = self.peek() else { return Ok(None) };
-        if label.kind == WRAP {
-            self.lap.set(self.lap.get().wrapping_add(position(1, 0)));
-            self.cell.set(0);
-            self.held.set(self.held.get().saturating_add(C::NARROW));
-            let Some(first) = self.peek() else { return Ok(None) };
-            label = first;
-        }
-        self.take(label).map(|bytes| Some((label, bytes)))
-    }
-
-    #[inline(always)]
-    fn take(&self, label: Label) -> Result<&[u8], Damaged> {
-        let (cell, cells) = (self.cell.get(), cells_for(label.length.into()));
-        if cell + cells >= C::WIDE {
-            return Err(Damaged);
-        }
-        self.cell.set(cell + cells);
-        self.held.set(self.held.get().wrapping_add(cells));
-        // SAFETY: the bytes lie in the ring. A peer that breaks the protocol could change them
-        // under the reader, so whatever steers memory accesses is copied out before it is checked.
-        Ok(unsafe { slice::from_raw_parts(self.cells.body(cell), label.length.into()) })
-    }
-
-    /// The cells that have been read and not yet released.
-    #[inline(always)]
-    pub fn held(&self) -> u32 {
-        self.held.get()
-    }
-
-    /// Hands the cells of all popped records back to the producer.
-    #[inline]
-    pub fn release(&self) {
-        self.held.set(0);
-        self.control().tail.0.store(self.position().wrapping_sub(START), Release);
-    }
-}
-
 /// Fills a record's `length` bytes from `source`. The first line is written last and at once:
 /// the consumer is polling it, and each time it takes the line back costs a round trip.
 ///
@@ -423,7 +213,8 @@ mod tests {
 
     use proptest::{prelude::*, test_runner::RngSeed};
 
-    use super::{super::segment::Segment, *};
+    use super::*;
+    use crate::sm::{ring::Consumer, segment::Segment};
 
     proptest! {
         #![proptest_config(ProptestConfig { cases: 24, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]

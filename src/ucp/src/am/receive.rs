@@ -1,157 +1,26 @@
-//! Active messages: a header and data, handed to a function that the receiver has registered.
-//!
-//! A message that lies in one record of a ring is shown to its handler there. Any other is copied
-//! first, as is every message for a handler that has asked to be able to keep the data.
+//! Takes active messages to their handlers, and keeps those that the user holds.
 
-use std::{collections::VecDeque, ffi::c_void, mem, ptr, rc::Rc};
+use std::{collections::VecDeque, mem, ptr, rc::Rc};
 
 use rustc_hash::FxHashMap;
 use ucs::{Result, Status};
 
+use super::{
+    AmHandler, AmParam, Envelope,
+    handler::{Generation, Visit},
+};
 use crate::{
     Buffer, Call, Endpoint, Immediate, Info, Outcome, Worker,
     buffer::Collector,
     core::Core,
     endpoint::EpKey,
-    link::{Body, Link, LinkKey, Sink},
-    message::{ACTIVE, Message},
+    link::{LinkKey, Sink},
     rndv::Offered,
     upcall::Upcall,
 };
 
-/// The longest header of a user's.
-pub const MAX_AM_HEADER: usize = 32 << 10;
 /// A buffer up to this size is kept for the next message.
 const SPARE: usize = 512 << 10;
-
-/// What a handler is told of a message, as `ucp_am_recv_param_t`.
-#[repr(C)]
-pub struct AmParam {
-    attributes: u64,
-    reply: *const Endpoint,
-}
-
-impl AmParam {
-    pub const HAS_REPLY_ENDPOINT: u64 = 1;
-    pub const MAY_KEEP_DATA: u64 = 1 << 16;
-    pub const IS_OFFER: u64 = 1 << 17;
-}
-
-type Opaque = *mut c_void;
-type NewHandler =
-    unsafe extern "C" fn(Opaque, *const c_void, usize, Opaque, usize, *const AmParam) -> Status;
-type OldHandler = unsafe extern "C" fn(Opaque, Opaque, usize, *const Endpoint, u32) -> Status;
-
-#[derive(Clone, Copy)]
-enum Generation {
-    New(NewHandler),
-    /// Knows neither headers nor offers.
-    Old(OldHandler),
-}
-
-/// The user's function for one id. It answers `INPROGRESS` to keep the data.
-#[derive(Clone, Copy)]
-pub struct AmHandler {
-    call: Generation,
-    argument: Opaque,
-    keeps_data: bool,
-}
-
-impl AmHandler {
-    /// # Safety
-    /// `call` accepts `argument` for as long as it is registered.
-    pub unsafe fn new(call: NewHandler, argument: Opaque, keeps_data: bool) -> Self {
-        Self { call: Generation::New(call), argument, keeps_data }
-    }
-
-    /// # Safety
-    /// As for [`Self::new`].
-    pub unsafe fn old(call: OldHandler, argument: Opaque) -> Self {
-        Self { call: Generation::Old(call), argument, keeps_data: false }
-    }
-}
-
-/// One call of a handler.
-pub(crate) struct Visit {
-    call: Generation,
-    argument: Opaque,
-    /// The header lies just before the data.
-    header: usize,
-    data: *mut u8,
-    length: usize,
-    attributes: u64,
-    reply: *const Endpoint,
-}
-
-impl Visit {
-    /// # Safety
-    /// The header and the data last for the call.
-    #[inline(always)]
-    pub unsafe fn call(self) -> Status {
-        let Self { call, argument, header, data, length, attributes, reply } = self;
-        let param = AmParam {
-            attributes: attributes | if reply.is_null() { 0 } else { AmParam::HAS_REPLY_ENDPOINT },
-            reply,
-        };
-        let header_at =
-            if header == 0 { ptr::null() } else { data.wrapping_sub(header).cast_const() };
-        // SAFETY: the handler's maker vouched for it, and the caller for the bytes.
-        unsafe {
-            match call {
-                Generation::New(call) => {
-                    call(argument, header_at.cast(), header, data.cast(), length, &param)
-                }
-                Generation::Old(call) => call(
-                    argument,
-                    data.cast(),
-                    length,
-                    reply,
-                    (attributes == AmParam::MAY_KEEP_DATA).into(),
-                ),
-            }
-        }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Protocol {
-    BySize,
-    Eager,
-    Rendezvous,
-}
-
-#[derive(Clone, Copy)]
-pub struct AmOptions {
-    pub id: u16,
-    /// Whether the handler gets an endpoint on which to answer.
-    pub reply: bool,
-    pub protocol: Protocol,
-}
-
-/// One word: the id, the header's length, and the number of the reply endpoint plus one.
-struct Envelope {
-    id: u16,
-    header: usize,
-    reply: Option<u32>,
-}
-
-impl Envelope {
-    #[inline(always)]
-    fn pack(&self) -> u64 {
-        u64::from(self.id)
-            | (self.header as u64) << 16
-            | self.reply.map_or(0, |number| u64::from(number) + 1) << 32
-    }
-
-    #[inline(always)]
-    fn unpack(word: u64) -> Self {
-        Self {
-            id: word as u16,
-            header: usize::from((word >> 16) as u16),
-            reply: ((word >> 32) as u32).checked_sub(1),
-        }
-    }
-}
 
 /// A message on the receiver's side. The user knows it by the address of its data.
 pub(crate) struct Arrival {
@@ -235,86 +104,6 @@ impl ActiveMessages {
         let result = consume(&arrival);
         self.recycle(arrival.bytes);
         Ok(result)
-    }
-}
-
-impl Endpoint {
-    #[inline(always)]
-    fn envelope(&self, id: u16, reply: bool, header: &[u8]) -> u64 {
-        Envelope { id, header: header.len(), reply: reply.then_some(self.pair) }.pack()
-    }
-
-    /// The quickest way to send, for a few bytes to a local peer. False if it does not apply.
-    #[inline(always)]
-    pub fn am_send_short(&self, id: u16, reply: bool, header: &[u8], data: &[u8]) -> bool {
-        let envelope = self.envelope(id, reply, header);
-        self.send_by_shortcut(Message::Active { envelope }, header, data)
-    }
-
-    /// The same for more bytes and no header, which go into one record of a ring.
-    #[inline(always)]
-    pub fn am_send_cells(&self, id: u16, reply: bool, data: &[u8]) -> bool {
-        let Some(ring) = self.shortcut_for_cells(data.len()) else { return false };
-        // SAFETY: it has cells for them.
-        unsafe { ring.send_cells(ACTIVE, self.envelope(id, reply, &[]).to_le_bytes(), data) };
-        true
-    }
-
-    /// The header has at most [`MAX_AM_HEADER`] bytes.
-    #[inline(always)]
-    pub fn am_send(
-        &self,
-        options: AmOptions,
-        header: &[u8],
-        buffer: Buffer,
-        call: &Call,
-    ) -> Outcome {
-        assert!(header.len() <= MAX_AM_HEADER);
-        let envelope = self.envelope(options.id, options.reply, header);
-        let length = buffer.length();
-        let is_eager = move |link: &Link| match options.protocol {
-            Protocol::BySize => length < link.rendezvous_from,
-            protocol => protocol == Protocol::Eager,
-        };
-        let message = Message::Active { envelope };
-        if let Some(data) = buffer.as_slice()
-            && self
-                .at_once(call, |link| is_eager(link) && link.send_short_with(message, header, data))
-        {
-            return Outcome::OK;
-        }
-        self.am_send_later(envelope, header, buffer, is_eager, call)
-    }
-
-    #[inline(never)]
-    fn am_send_later(
-        &self,
-        envelope: u64,
-        header: &[u8],
-        buffer: Buffer,
-        is_eager: impl Fn(&Link) -> bool,
-        call: &Call,
-    ) -> Outcome {
-        self.operate(call, header.len() + buffer.length(), &is_eager, |core, key, request| {
-            if core.links.get(key).is_some_and(&is_eager) {
-                return core.send_eagerly(
-                    self,
-                    key,
-                    Message::Active { envelope },
-                    header,
-                    buffer,
-                    request,
-                );
-            }
-            let announce = |op, length, address, slot| Message::ActiveOffer {
-                envelope,
-                op,
-                length,
-                address,
-                slot,
-            };
-            core.offer(self, key, buffer, None, Body::owned(header.to_vec()), announce, request);
-        })
     }
 }
 
