@@ -19,15 +19,9 @@ impl Worker {
     pub(super) fn take_awaited_message(&self) -> bool {
         let Some(tap) = self.state().ifaces.sm.tap() else { return false };
         // SAFETY: the state has just been borrowed, and let go.
-        unsafe {
-            if self.take_short_tag(&tap) {
-                tap.expect_short_answer();
-                return true;
-            }
-            // A handler gets to its answer sooner than a receive's callback does.
-            if self.take_short_active(&tap, || tap.expect_short_answer()) {
-                return true;
-            }
+        if unsafe { self.take_short_tag(&tap) || self.take_short_active(&tap) } {
+            tap.expect_short_answer();
+            return true;
         }
         let taken = self.take_whole_message(&tap, false);
         tap.expect_answer();
@@ -85,11 +79,7 @@ impl Worker {
             tap.expect_more_short();
             // SAFETY: as the caller vouches, and no callback returns with the state borrowed.
             let taken = unsafe {
-                if ID == TAG {
-                    self.take_short_tag(tap)
-                } else {
-                    self.take_short_active(tap, || ())
-                }
+                if ID == TAG { self.take_short_tag(tap) } else { self.take_short_active(tap) }
             };
             if !taken {
                 break;
@@ -123,18 +113,18 @@ impl Worker {
     /// # Safety
     /// The state is not borrowed.
     #[inline(always)]
-    unsafe fn take_short_active(&self, tap: &Tap, before: impl FnOnce()) -> bool {
+    unsafe fn take_short_active(&self, tap: &Tap) -> bool {
         // SAFETY: as the caller vouches, and the reference is not kept.
         if !unsafe { &*self.state.as_ptr() }.core.completions.upcalls.is_empty() {
             return false;
         }
         let Some(data) = tap.receive_short(ACTIVE) else { return false };
-        self.take_active(tap, data, before);
+        self.take_active(tap, data);
         true
     }
 
     /// `in_stream` says that another is likely to follow.
-    #[inline(never)]
+    #[inline(always)]
     fn take_whole_message(&self, tap: &Tap, in_stream: bool) -> bool {
         let link = || LinkKey::from_bits(tap.cookie());
         if !self.state().core.completions.upcalls.is_empty() {
@@ -153,16 +143,15 @@ impl Worker {
                 None => self.take_other_tag(link(), tag, bytes),
             }
         } else if id == ACTIVE {
-            self.take_active(tap, data, || ());
+            self.take_active(tap, data);
         } else {
             self.take_other_message(link(), id, data);
         }
         true
     }
 
-    /// Runs `before` just ahead of the handler.
     #[inline(always)]
-    fn take_active(&self, tap: &Tap, data: &[u8], before: impl FnOnce()) {
+    fn take_active(&self, tap: &Tap, data: &[u8]) {
         let link = LinkKey::from_bits(tap.cookie());
         let visit = match Message::decode(ACTIVE, data) {
             Some((Message::Active { envelope }, bytes)) => {
@@ -170,7 +159,6 @@ impl Worker {
             }
             _ => None,
         };
-        before();
         match visit {
             Some(visit) => {
                 _ = tap.keeping(
