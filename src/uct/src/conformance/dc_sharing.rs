@@ -83,17 +83,25 @@ impl Star {
     }
 
     fn add_peer(&mut self) {
+        self.dial_hub();
+        self.accept();
+    }
+
+    fn dial_hub(&mut self) {
         // One that never sleeps needs fewer descriptors.
         let node = Node::open(Transport::Dc, 1, &self.settings, false).unwrap();
         let mut peer = Member { node, ends: Vec::new() };
         let name = self.peers.len() as u32;
         peer.attach(dial(&peer.node, self.hub.node.peer()).unwrap(), name);
+        self.peers.push(Some(peer));
+    }
+
+    fn accept(&mut self) {
         let mail = self.hub.node.worker.take_mail(DEADLINE).pop();
         let Some(Notice::Accepted { connection, .. }) = mail else {
             panic!("the hub was not told")
         };
-        self.hub.attach(connection, name);
-        self.peers.push(Some(peer));
+        self.hub.attach(connection, self.hub.ends.len() as u32);
     }
 
     fn end(&mut self, peer: usize) -> &mut End {
@@ -162,8 +170,9 @@ fn a_crowd_is_served_while_some_of_it_dies() {
 
 #[test]
 fn busy_peers_get_equal_turns() {
-    let Some(mut star) = Star::new(5, &[("DC_MLX5_NUM_DCI", "1")]) else { return };
-    // The first always asks first, and never runs out of messages.
+    let settings = [("DC_MLX5_NUM_DCI", "1"), ("IB_RX_QUEUE_LEN", "2048")];
+    let Some(mut star) = Star::new(5, &settings) else { return };
+    // The first always asks first, and never runs out of messages or credit.
     until("enough has been sent", || {
         star.hub.ends.iter_mut().for_each(|end| while end.try_send() {});
         star.poll();
@@ -218,6 +227,7 @@ fn a_stale_sender_is_not_heard_and_learns_it() {
     star.hub.ends.clear();
     // The next connection has the first one's cookie and presence word.
     star.add_peer();
+    star.hub.ends[0].name = 1;
     assert!(star.end(0).try_send());
     until("the stale sender is lost", || {
         star.poll();
@@ -227,6 +237,25 @@ fn a_stale_sender_is_not_heard_and_learns_it() {
     until("the new one is heard", || {
         star.poll();
         star.hub.ends[0].received == 1
+    });
+}
+
+#[test]
+fn a_segment_waits_for_its_connection_on_a_port_that_was_only_a_further_rail() {
+    let ports = std::env::var("TEST_RDMA_PORTS").unwrap_or("all".into());
+    let Some(mut star) = Star::new(1, &[("NET_DEVICES", ports.leak())]) else { return };
+    star.settings.pop();
+    star.dial_hub();
+    assert!(star.end(1).try_send());
+    until("the segment has arrived", || {
+        star.poll();
+        star.end(1).lane.rdma().unwrap().is_acknowledged()
+    });
+    star.hub.poll();
+    star.accept();
+    until("it is delivered", || {
+        star.poll();
+        star.hub.ends[1].received == 1
     });
 }
 

@@ -259,8 +259,8 @@ impl Drop for Connection {
             if let Queue::Own(qp) = queue {
                 _ = qp.modify(sys::QPS_ERR, Default::default(), 0);
                 lock(&place.iface.orphans).push(qp);
+                place.iface.ib.base.alarm.raise();
             }
-            place.iface.ib.base.alarm.raise();
         }
     }
 }

@@ -73,6 +73,8 @@ pub(super) struct Station {
     rx: Cell<Option<(NonNull<u8>, usize)>>,
     /// Stopped pairs, each with the time until which it may still give back a receive buffer.
     retired: RefCell<VecDeque<(Instant, Qp)>>,
+    /// When a flush was last awaited in vain, as all are on a device that has failed.
+    gave_up: Cell<Option<Instant>>,
     /// Present if the port's interface is of DC.
     pub initiators: Option<Box<Initiators>>,
     pub iface: Arc<RcIface>,
@@ -80,7 +82,7 @@ pub(super) struct Station {
 
 impl Station {
     pub fn new(iface: Arc<RcIface>, initiators: Option<Box<Initiators>>) -> Self {
-        Self {
+        let station = Self {
             channels: RefCell::default(),
             active: RefCell::default(),
             batch: Batch { completions: vec![Wc::default(); POLL], next: 0, end: 0 }.into(),
@@ -93,9 +95,15 @@ impl Station {
             cq: iface.ib.cq.clone(),
             rx: None.into(),
             retired: RefCell::default(),
+            gave_up: None.into(),
             initiators,
             iface,
+        };
+        // A target receives for connections that are still on their way, whatever came first.
+        if station.initiators.is_some() {
+            station.take_buffers();
         }
+        station
     }
 
     /// The channel of the rail with this number, and the rail's index in it.
@@ -203,6 +211,9 @@ impl Station {
     /// Waits until the adapter is through with the requests of a stopped pair, as the completion of
     /// one more shows. False if it does not say so.
     pub fn flush(&self, qp: &Qp) -> bool {
+        if self.gave_up.get().is_some_and(|time| time.elapsed() < 10 * FLUSH_TIME) {
+            return false;
+        }
         let mut mark =
             SendWr::new(MARK, sys::WR_SEND, sys::SEND_SIGNALED, &[], Target { none: () });
         let (start, mut backoff) = (Instant::now(), Backoff::default());
@@ -220,6 +231,7 @@ impl Station {
             }
             backoff.pause();
         }
+        self.gave_up.set(Some(Instant::now()));
         false
     }
 
