@@ -9,6 +9,8 @@ export CC
 
 # release, quick (optimised, incremental, no LTO) or dev.
 PROFILE ?= release
+# ugni adds the transports of Cray Gemini and Aries.
+FEATURES ?=
 CARGO ?= cargo
 CBINDGEN_VERSION := 0.29.4
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
@@ -40,7 +42,7 @@ TREE := $(CORE) $(FILTERS) $(PROGRAMS) $(LINKS) $(DATA)
 all: $(TREE:%=build/%) ## Build the libraries, headers and tools into build/
 
 cargo-build:
-	$(CARGO) build --profile $(PROFILE) -p rucx-capi -p rucx
+	$(CARGO) build --profile $(PROFILE) -p rucx-capi -p rucx --features "$(FEATURES)"
 
 # `install -C` leaves an unchanged file alone, and never writes into one that a process has mapped.
 build/$(CORE): cargo-build
@@ -126,12 +128,12 @@ docs: clients ## Regenerate docs/functions.md and the tables of docs/settings.md
 ARM := aarch64-unknown-linux-gnu
 check-aarch64: ## Type-check for 64-bit Arm, if Rust's library for it is installed
 	@if test -d "$$(rustc $$RUSTFLAGS --print target-libdir --target $(ARM))"; then \
-	    TARGET_CC="$(CC)" TARGET_AR=ar $(CARGO) check --locked --workspace --target $(ARM); \
+	    TARGET_CC="$(CC)" TARGET_AR=ar $(CARGO) check --locked --workspace --all-features --target $(ARM); \
 	else echo "Skipping the check for Arm: run rustup target add $(ARM)"; fi
 
 lint: tools check-aarch64 ## Check formatting, lints and types
 	$(CARGO) fmt --all --check
-	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+	$(CARGO) clippy --locked --workspace --all-features --all-targets -- -D warnings
 	$(CARGO) fmt --manifest-path fuzz/Cargo.toml --check
 	RUSTFLAGS="--cfg fuzzing" $(CARGO) clippy --locked --target-dir "$$CARGO_TARGET_DIR"/fuzzing \
 	    -p rucx-ucp -- -D warnings
@@ -147,7 +149,8 @@ beside-the-build:
 	nice $(MAKE) --no-print-directory -j clients cbindgen lint rust-tests
 
 rust-tests:
-	$(CARGO) test --locked --workspace --no-run
+	$(CARGO) test --locked --workspace --all-features --no-run
+	$(CARGO) build --locked --workspace --all-features --lib --bins --test protocols
 	$(LOOM) --no-run
 
 test: ## Fetch the clients and run all but the long tests
@@ -155,7 +158,7 @@ test: ## Fetch the clients and run all but the long tests
 	$(MAKE) --no-print-directory -j cargo-build beside-the-build
 	$(MAKE) --no-print-directory all
 	python3 capi/tools/headers.py --cbindgen $(CBINDGEN) --check
-	$(CARGO) test --locked --workspace
+	$(CARGO) test --locked --workspace --all-features
 	$(LOOM) loom
 	$(PYTEST) -m "not soak and not mpi4py" $(PYTEST_ARGS)
 

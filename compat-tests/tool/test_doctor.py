@@ -34,8 +34,8 @@ def test_a_healthy_machine(tool, net_pair):
     for name in ["knem", "xpmem"]:
         device = f"/dev/{name}"
         assert Path(device).exists() or f"no {device}" in findings(report, name, "unavailable")
-    for name in ["ugni"]:
-        assert "not in this rucx" in findings(report, name, "unavailable")
+    assert "not in this rucx" in findings(report, "gaudi", "unavailable")
+    assert "make FEATURES=ugni" in findings(report, "ugni", "unavailable")
     for name, device in [("cuda", "/dev/nvidiactl"), ("rocm", "/dev/kfd")]:
         assert Path(device).exists() or "none is here" in findings(report, name, "unavailable")
     if not list(Path("/sys/class/infiniband").glob("*")):

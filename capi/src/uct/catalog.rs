@@ -41,11 +41,18 @@ pub struct Component {
 
 /// The component of all verbs transports, which has a memory domain for each adapter.
 const IB: &str = "ib";
+const UGNI: &str = "ugni";
 
 pub static COMPONENTS: LazyLock<Vec<Component>> = LazyLock::new(|| {
     let mut components = Vec::<Component>::new();
-    for tl in TRANSPORTS {
-        let name = if tl.is_verbs() { IB } else { tl.name };
+    for &tl in TRANSPORTS {
+        let name = if tl.is_verbs() {
+            IB
+        } else if tl.is_fabric() {
+            UGNI
+        } else {
+            tl.name
+        };
         let reach = match name {
             "self" => Reach::Own,
             "cma" | "knem" => Reach::Attached,
@@ -72,11 +79,11 @@ impl Component {
     }
 
     pub fn has_adapters(&self) -> bool {
-        self.name == IB
+        [IB, UGNI].contains(&self.name)
     }
 
     fn domain_of<'a>(&self, device: &'a Device) -> &'a str {
-        if self.has_adapters() { device.name().split(':').next().unwrap_or(IB) } else { self.name }
+        if self.name == IB { device.name().split(':').next().unwrap_or(IB) } else { self.name }
     }
 
     /// Its transports, each with those of its devices that are `wanted`, if that leaves any.

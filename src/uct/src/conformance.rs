@@ -48,11 +48,13 @@ suite!(cma, Cma, both_ends_send loss_follows_the_last_message an_offer_is_cancel
 suite!(rc, Rc, both_ends_send loss_follows_the_last_message
     memory_is_written_and_read_with_and_without_copies atomics_keep_their_order
     a_message_sent_in_place_keeps_its_turn every_rail_reads_a_share
-    a_refused_access_fails_both_ends a_close_in_the_middle_of_a_segment_costs_no_buffer);
+    a_refused_access_fails_both_ends a_close_in_the_middle_of_a_segment_costs_no_buffer
+    reads_take_any_alignment a_message_follows_the_writes_before_it);
 suite!(dc, Dc, both_ends_send loss_follows_the_last_message
     memory_is_written_and_read_with_and_without_copies atomics_keep_their_order
     a_message_sent_in_place_keeps_its_turn every_rail_reads_a_share
-    a_refused_access_fails_both_ends a_close_in_the_middle_of_a_segment_costs_no_buffer);
+    a_refused_access_fails_both_ends a_close_in_the_middle_of_a_segment_costs_no_buffer
+    reads_take_any_alignment a_message_follows_the_writes_before_it);
 suite!(xpmem, Xpmem, both_ends_send loss_follows_the_last_message an_offer_is_cancelled_or_taken
     an_offer_is_pulled a_pull_is_helped a_withdrawn_offer_fails);
 suite!(knem, Knem, both_ends_send loss_follows_the_last_message an_offer_is_cancelled_or_taken
@@ -60,6 +62,11 @@ suite!(knem, Knem, both_ends_send loss_follows_the_last_message an_offer_is_canc
 suite!(tcp4, Tcp4, both_ends_send loss_follows_the_last_message);
 suite!(tcp6, Tcp6, both_ends_send loss_follows_the_last_message);
 suite!(ud, Ud, both_ends_send loss_follows_the_last_message);
+#[cfg(feature = "ugni")]
+suite!(ugni, Ugni, both_ends_send loss_follows_the_last_message
+    memory_is_written_and_read_with_and_without_copies atomics_keep_their_order
+    every_rail_reads_a_share a_refused_access_fails_both_ends
+    reads_take_any_alignment a_message_follows_the_writes_before_it);
 
 fn every_size_arrives_in_order(mut rig: Rig) {
     let edges = [8 << 10, 16 << 10, 20 << 10, 60 << 10, 64 << 10].map(|at| at - 8..at + 130);
@@ -167,6 +174,10 @@ fn room_wakes_a_blocked_sender(mut rig: Rig) {
     }
     if rig.transport.speaks_rc() {
         await_confirmations(&mut rig);
+    }
+    if rig.transport == Transport::Ugni {
+        // A new mailbox is looked at once before any sleep.
+        rig.nodes[0].poll();
     }
     rig.nodes[0].worker.waker.as_ref().unwrap().clear();
     assert_eq!(rig.nodes[0].ifaces.arm(), rig.transport != Transport::Itself);

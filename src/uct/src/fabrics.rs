@@ -9,12 +9,18 @@ pub struct Fabrics {
     /// Whether any has had a connection, and so needs polling.
     pub active: bool,
     pub(crate) ib: ib::Ifaces,
+    #[cfg(feature = "ugni")]
+    pub(crate) ugni: Option<Box<crate::ugni::UgniIface>>,
 }
 
 impl Fabrics {
     /// RC's poller, if no other transport has peers. It has quicker ways than [`Iface::poll`].
     #[inline(always)]
     pub fn rc_alone(&mut self) -> Option<&mut ib::rc::RcPoller> {
+        #[cfg(feature = "ugni")]
+        if self.ugni.as_ref().is_some_and(|ugni| ugni.has_peers()) {
+            return None;
+        }
         self.ib.rc_alone()
     }
 
@@ -34,10 +40,18 @@ impl Fabrics {
 impl Iface for Fabrics {
     #[inline(always)]
     fn poll(&mut self, destinations: &mut impl Destinations) -> Option<Event<'_>> {
+        #[cfg(feature = "ugni")]
+        if let Some(event) = self.ugni.as_mut().and_then(|ugni| ugni.poll(destinations)) {
+            return Some(event);
+        }
         self.ib.poll(destinations)
     }
 
     fn arm(&mut self) -> bool {
+        #[cfg(feature = "ugni")]
+        if self.ugni.as_mut().is_some_and(|ugni| !ugni.arm()) {
+            return false;
+        }
         self.ib.arm()
     }
 

@@ -136,6 +136,19 @@ pub(crate) fn accepted(status: u8) -> Result<()> {
     }
 }
 
+/// Fails unless `proof` is the acceptor's.
+pub(crate) fn check_proof(
+    target: Identity,
+    hello: &[u8],
+    nonce: [u8; 8],
+    proof: [u8; 8],
+) -> Result<()> {
+    if proof != target.proof(b'A', hello, nonce) {
+        return Err(Status::UNREACHABLE.because("what answered does not know the address's secret"));
+    }
+    Ok(())
+}
+
 /// A dialer that has found the right acceptor, and has not committed to this socket yet.
 pub(crate) struct Verified {
     pub socket: Socket,
@@ -163,9 +176,7 @@ pub(crate) async fn verify(
         return Err(Status::UNREACHABLE.because("what answered is not this version of rucx"));
     };
     accepted(status)?;
-    if proof != target.proof(b'A', &hello, nonce) {
-        return Err(Status::UNREACHABLE.because("what answered does not know the address's secret"));
-    }
+    check_proof(target, &hello, nonce, proof)?;
     Ok(Verified { socket, session, proof: target.proof(b'D', &hello, nonce) })
 }
 

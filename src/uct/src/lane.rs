@@ -18,6 +18,8 @@ pub enum Connection {
     Rc(Box<ib::rc::Connection>),
     Tcp(tcp::Connection),
     Ud(ib::ud::Connection),
+    #[cfg(feature = "ugni")]
+    Ugni(crate::ugni::Connection),
 }
 
 /// All interfaces of one worker.
@@ -63,6 +65,11 @@ impl Ifaces {
             Connection::Ud(connection) => {
                 self.fabrics.ib.attach_ud(connection, cookie).map(Lane::Ud)
             }
+            #[cfg(feature = "ugni")]
+            Connection::Ugni(connection) => {
+                let iface = self.fabrics.ugni.as_mut().expect("its port has made the connection");
+                Ok(Lane::Ugni(iface.attach(connection, cookie)))
+            }
         }
     }
 
@@ -83,6 +90,8 @@ pub enum Lane {
     Rc(ib::rc::RcEp),
     Tcp(TcpEp),
     Ud(ib::ud::UdEp),
+    #[cfg(feature = "ugni")]
+    Ugni(crate::ugni::UgniEp),
 }
 
 impl Lane {
@@ -100,6 +109,15 @@ impl Lane {
             Self::Rc(ep) => ep.ports().map(|port| named(ep.tl(), &port.name)).collect(),
             Self::Tcp(ep) => vec![part(&registry::TCP, &|device| device.has_ip(ep.local_ip()))],
             Self::Ud(ep) => vec![named(&registry::UD_VERBS, ep.device())],
+            #[cfg(feature = "ugni")]
+            Self::Ugni(ep) => {
+                let rdma = ep.has_rdma().then_some(registry::UGNI_RDMA.name);
+                let device = resources
+                    .iter()
+                    .find_map(|it| it.devices.iter().find(|it| matches!(it, Device::Ugni(_))));
+                let device = device.map_or("", Device::name);
+                [registry::UGNI_SMSG.name].into_iter().chain(rdma).map(|tl| (tl, device)).collect()
+            }
         }
     }
 
@@ -116,6 +134,8 @@ impl Lane {
     pub fn rdma(&self) -> Option<&(dyn RdmaEp + 'static)> {
         match self {
             Self::Rc(ep) => Some(ep),
+            #[cfg(feature = "ugni")]
+            Self::Ugni(ep) if ep.has_rdma() => Some(ep),
             _ => None,
         }
     }
@@ -124,6 +144,8 @@ impl Lane {
     pub fn rdma_mut(&mut self) -> Option<&mut (dyn RdmaEp + 'static)> {
         match self {
             Self::Rc(ep) => Some(ep),
+            #[cfg(feature = "ugni")]
+            Self::Ugni(ep) if ep.has_rdma() => Some(ep),
             _ => None,
         }
     }
@@ -141,6 +163,8 @@ impl Lane {
             Self::Rc(ep) => ep.set_lingering(lingers),
             Self::Tcp(ep) => ep.set_lingering(lingers),
             Self::Ud(ep) => ep.set_lingering(lingers),
+            #[cfg(feature = "ugni")]
+            Self::Ugni(ep) => ep.set_lingering(lingers),
         }
     }
 }
@@ -152,6 +176,8 @@ macro_rules! on_lane {
             Lane::Rc($ep) => $call,
             Lane::Tcp($ep) => $call,
             Lane::Ud($ep) => $call,
+            #[cfg(feature = "ugni")]
+            Lane::Ugni($ep) => $call,
         }
     };
 }

@@ -20,6 +20,8 @@ pub mod rdma;
 pub mod registry;
 pub mod sm;
 pub mod tcp;
+#[cfg(feature = "ugni")]
+pub mod ugni;
 mod worker;
 
 pub use api::{

@@ -8,6 +8,8 @@ use ucs::{
     os::netif::{self, Interface},
 };
 
+#[cfg(feature = "ugni")]
+use crate::ugni;
 use crate::{
     Ifaces,
     gpu::{self, Vendor},
@@ -41,6 +43,8 @@ pub enum Device {
     /// One address of a network interface.
     Net(Interface),
     Ib(Arc<ib::IbPort>),
+    #[cfg(feature = "ugni")]
+    Ugni(Arc<ugni::Domain>),
     /// All GPUs of one vendor, under the name that UCX gives them.
     Gpu(&'static str),
 }
@@ -51,6 +55,8 @@ impl Device {
             Self::Memory => "memory",
             Self::Net(interface) => &interface.name,
             Self::Ib(port) => &port.name,
+            #[cfg(feature = "ugni")]
+            Self::Ugni(domain) => &domain.name,
             Self::Gpu(name) => name,
         }
     }
@@ -71,6 +77,8 @@ impl Device {
     pub fn adapter(&self) -> Option<Arc<dyn Adapter>> {
         match self {
             Self::Ib(port) => Some(port.clone()),
+            #[cfg(feature = "ugni")]
+            Self::Ugni(domain) => Some(domain.clone()),
             _ => None,
         }
     }
@@ -164,9 +172,37 @@ pub static UD_VERBS: Tl = Tl {
     ..Tl::new("ud_verbs", 6, ib::query_devices, ib::ud::open)
 };
 
+#[cfg(feature = "ugni")]
+const fn ugni_tl(name: &'static str, id: u8, open: fn(&mut Ifaces, &[Device]) -> Result<()>) -> Tl {
+    Tl { by_default: false, aliases: &["ugni"], ..Tl::new(name, id, ugni::query_devices, open) }
+}
+
+#[cfg(feature = "ugni")]
+pub static UGNI_SMSG: Tl = ugni_tl("ugni_smsg", 15, ugni::open);
+#[cfg(feature = "ugni")]
+static UGNI_UDT: Tl = ugni_tl("ugni_udt", 16, ugni::open);
+#[cfg(feature = "ugni")]
+pub static UGNI_RDMA: Tl = ugni_tl("ugni_rdma", 17, ugni::open_with_rdma);
+
 /// Fastest first, which is the order in which a peer is tried.
-pub static TRANSPORTS: [&Tl; 10] =
-    [&SELF, &POSIX, &SYSV, &CMA, &XPMEM, &KNEM, &DC_MLX5, &RC_VERBS, &UD_VERBS, &TCP];
+pub static TRANSPORTS: &[&Tl] = &[
+    &SELF,
+    &POSIX,
+    &SYSV,
+    &CMA,
+    &XPMEM,
+    &KNEM,
+    &DC_MLX5,
+    &RC_VERBS,
+    &UD_VERBS,
+    #[cfg(feature = "ugni")]
+    &UGNI_SMSG,
+    #[cfg(feature = "ugni")]
+    &UGNI_UDT,
+    #[cfg(feature = "ugni")]
+    &UGNI_RDMA,
+    &TCP,
+];
 
 const fn gpu_tl(
     name: &'static str,
@@ -194,7 +230,7 @@ pub static GPU_TRANSPORTS: [Tl; 4] = [
 ];
 
 fn every_tl() -> impl Iterator<Item = &'static Tl> {
-    TRANSPORTS.into_iter().chain(&GPU_TRANSPORTS)
+    TRANSPORTS.iter().copied().chain(&GPU_TRANSPORTS)
 }
 
 pub fn find_tl(name: &str) -> Option<&'static Tl> {

@@ -96,7 +96,7 @@ pub fn trial(installation: &Installation, mode: Mode, tls: Option<&str>) -> Resu
         let mut command = Command::new(&installation.program);
         command.arg("probe").arg(format!("{mode:?}").to_lowercase());
         // RDMA ports are tried as the user's settings choose them.
-        if !tls.is_some_and(is_verbs) {
+        if !tls.is_some_and(|tls| is_verbs(tls) || tls == "ugni") {
             command.env("UCX_NET_DEVICES", "lo");
         }
         command.envs([

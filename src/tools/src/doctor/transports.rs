@@ -22,7 +22,6 @@ const ABSENT: &[(&str, &str, Option<&str>)] = &[
     ("gdr_copy", "a GDRCopy driver", Some("/dev/gdrdrv")),
     ("ze", "an Intel GPU", None),
     ("gaudi", "a Gaudi accelerator", None),
-    ("ugni", "a Cray Gemini or Aries adapter", Some("/dev/kgni0")),
 ];
 
 pub fn try_all(installation: &Installation, settings: &Settings) -> Vec<Finding> {
@@ -35,9 +34,13 @@ pub fn try_all(installation: &Installation, settings: &Settings) -> Vec<Finding>
         ("rc", "rc_verbs", Mode::Pair, "between two processes through the adapter"),
         ("dc", "dc_mlx5", Mode::Pair, "between two processes through the adapter"),
         ("ud", "ud_verbs", Mode::Pair, "between two processes through the adapter"),
+        ("ugni", "ugni", Mode::Pair, "between two processes through the adapter"),
     ];
     let tried = trials.into_iter().map(|(name, tls, mode, place)| {
         if let Some(finding) = probe::is_verbs(tls).then(|| without_adapter(name)).flatten() {
+            return finding;
+        }
+        if let Some(finding) = (name == "ugni").then(without_ugni).flatten() {
             return finding;
         }
         let outcome = probe::trial(installation, mode, Some(tls));
@@ -108,6 +111,27 @@ fn without_dc() -> Finding {
         }
     };
     Finding::new("dc", Status::Unavailable, format!("{cause}; rc does its work")).fix(fix)
+}
+
+/// `None` if this process has the transports and a launcher's credentials.
+fn without_ugni() -> Option<Finding> {
+    const NEEDS: &str = "it needs a Cray Gemini or Aries adapter";
+    let finding = |detail| Finding::new("ugni", Status::Unavailable, detail);
+    match (cfg!(feature = "ugni"), std::env::var_os("PMI_GNI_COOKIE"), shows("/dev/kgni0")) {
+        (false, None, false) => Some(finding(format!(
+            "{NEEDS}, and a rucx built by make FEATURES=ugni; neither is here"
+        ))),
+        (false, ..) => Some(
+            finding("this is a Cray, but this rucx was built without uGNI".into())
+                .fix("build it by make FEATURES=ugni, and name ugni in UCX_TLS"),
+        ),
+        (true, Some(_), _) => None,
+        (true, None, true) => Some(
+            finding("the adapter is here, but PMI_GNI_COOKIE is not set".into())
+                .fix("start this by aprun or srun"),
+        ),
+        (true, None, false) => Some(finding(format!("{NEEDS}, and none is here"))),
+    }
 }
 
 fn rdmacm() -> Finding {

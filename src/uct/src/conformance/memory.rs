@@ -81,6 +81,52 @@ pub fn memory_is_written_and_read_with_and_without_copies(mut rig: Rig) {
     }
 }
 
+pub fn reads_take_any_alignment(mut rig: Rig) {
+    let rig = &mut rig;
+    let (mut source, mut target) = (pattern(4, 20_000), vec![0; 20_008]);
+    let (local, remote) = (register(rig, 0, &mut target), register(rig, 1, &mut source));
+    for (from, to) in (0..4).flat_map(|from| (0..4).map(move |to| (from, to))) {
+        for length in [1, 2, 3, 4, 5, 9, 8190, 19_997] {
+            target.fill(0);
+            let at = Remote { address: source[from..].as_ptr() as u64, rkey: remote[0].rkey };
+            let address = target[to..].as_mut_ptr();
+            start(rig, Action::Read(at), Local { address, length, lkey: Some(local[0].lkey) }, 1);
+            assert_eq!(completed(rig, 1), [1]);
+            let expected = [&[0; 4][..to], &source[from..][..length], &[0; 4]].concat();
+            assert!(target[..expected.len()] == expected, "{length} bytes from {from} to {to}");
+        }
+    }
+}
+
+pub fn a_message_follows_the_writes_before_it(mut rig: Rig) {
+    let rig = &mut rig;
+    let mut memory = vec![0_u8; 16 << 10];
+    let key = register(rig, 1, &mut memory);
+    for round in 1..=20 {
+        // Each is written over at once, and so must have been copied and must keep its turn.
+        for (offset, value) in (0..16).flat_map(|at| [(at << 10, 0), (at << 10, round)]) {
+            until("the lane is ready", || {
+                rig.nodes[0].poll().lost.is_none() && lane(rig, 0).is_ready()
+            });
+            let at = Remote { address: memory[offset..].as_ptr() as u64, rkey: key[0].rkey };
+            let mut bytes = [value; 1 << 10];
+            let local = Local { address: bytes.as_mut_ptr(), length: bytes.len(), lkey: None };
+            // SAFETY: the lane is ready, and so copies the bytes.
+            unsafe {
+                lane(rig, 0).start(Work {
+                    action: Action::Write(at),
+                    local,
+                    fenced: false,
+                    token: None,
+                })
+            };
+        }
+        rig.send(round, &[], &mut &[][..]);
+        rig.expect(&[(round, Vec::new())]);
+        assert!(memory.iter().all(|byte| *byte == round));
+    }
+}
+
 pub fn atomics_keep_their_order(mut rig: Rig) {
     let rig = &mut rig;
     let (mut word, mut before) = ([0_u64], [0_u64; 301]);
@@ -137,9 +183,9 @@ pub fn every_rail_reads_a_share(rig: Rig) {
 
 pub fn a_refused_access_fails_both_ends(rig: Rig) {
     let rig = &mut Rig::connect(rig.transport, &[("KEEPALIVE_INTERVAL", "100ms")]).unwrap();
-    let beacon = lane(rig, 0).beacon();
     let mut word = [0; 8];
-    start(rig, Action::Write(beacon), Local::word(word.as_mut_ptr()), 1);
+    let gone = Remote { address: word.as_ptr() as u64, rkey: register(rig, 1, &mut word)[0].rkey };
+    start(rig, Action::Write(gone), Local::word(word.as_mut_ptr()), 1);
     until("the sender hears of it", || rig.nodes[0].poll().lost.is_some());
     assert_eq!(
         (rig.nodes[0].inbox.lost, rig.nodes[0].inbox.completed.len()),

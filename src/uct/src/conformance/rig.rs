@@ -37,6 +37,7 @@ pub enum Transport {
     Tcp4,
     Tcp6,
     Ud,
+    Ugni,
 }
 
 impl Transport {
@@ -54,7 +55,7 @@ impl Transport {
 
     /// Whether a message takes time to arrive, and so may be staged or wake its receiver late.
     pub fn is_network(self) -> bool {
-        self.is_tcp() || self.is_verbs()
+        self.is_tcp() || self.is_verbs() || self == Self::Ugni
     }
 }
 
@@ -201,8 +202,19 @@ impl Node {
             skip("no RDMA port has DC");
             return None;
         }
+        #[cfg(feature = "ugni")]
+        if transport == Transport::Ugni
+            && let Err(error) = crate::ugni::query_devices()
+        {
+            skip(&error.to_string());
+            return None;
+        }
         let ports = std::env::var("TEST_RDMA_PORTS").unwrap_or("all".into());
-        let device = if transport.is_verbs() { ports.split(',').cycle().nth(side)? } else { "lo" };
+        let device = match transport {
+            Transport::Ugni => "all",
+            _ if transport.is_verbs() => ports.split(',').cycle().nth(side)?,
+            _ => "lo",
+        };
         let tls = match transport {
             Transport::Itself => "self",
             Transport::Posix => "posix",
@@ -214,6 +226,7 @@ impl Node {
             Transport::Dc => "\\dc_mlx5",
             Transport::Tcp4 | Transport::Tcp6 => "tcp",
             Transport::Ud => "ud_verbs",
+            Transport::Ugni => "ugni",
         };
         if let Some(driver) = tls.rsplit(',').next().filter(|tl| registry::only_copies(tl))
             && (registry::find_tl(driver)?.query_devices)().unwrap_or_default().is_empty()

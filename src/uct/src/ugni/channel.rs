@@ -1,0 +1,340 @@
+//! One connection: the order of what it sends, and its end.
+//!
+//! Nothing takes a post back from the adapter, so a connection ends only when all of its own have.
+//! It then sets a word of the peer's, which needs no room in the peer's mailbox.
+
+use std::{cell::Cell, collections::VecDeque, rc::Rc, sync::atomic::Ordering::SeqCst};
+
+use ucs::{Result, Status};
+
+use super::{
+    mailbox::{Location, Mailbox, Outbox, Piece, Word},
+    nic::{Endpoint, Outcome},
+    posts::{Flights, Job, Supplies},
+    sys::PostDescriptor,
+};
+use crate::{
+    Gather, Sent,
+    rdma::{Action, Local, Work},
+};
+
+/// The most segments that wait for room in the peer's mailbox.
+const STAGED: usize = 128;
+
+/// What all channels of a worker share.
+pub struct Wire {
+    pub outbox: Outbox,
+    pub supplies: Supplies,
+    /// Whether a staged segment has left since the worker lay down.
+    pub has_made_room: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd)]
+pub enum Stage {
+    /// The peer's mailbox is not known yet.
+    Dialing,
+    Open,
+    /// Takes nothing new.
+    Leaving,
+    /// Is telling the peer.
+    Parting,
+    Ended,
+}
+
+enum Item {
+    Segment(Vec<u8>),
+    Job(Job),
+}
+
+/// What the worker is to hear of.
+pub enum News {
+    Piece(Piece),
+    Completed(u64),
+    Lost(Status),
+}
+
+pub struct Channel {
+    number: u32,
+    ep: Endpoint,
+    pub mailbox: Mailbox,
+    pub peer: Option<Location>,
+    pub stage: Stage,
+    /// Why it ends, unless the peer has left.
+    status: Option<Status>,
+    peer_has_left: bool,
+    /// Whether nothing more is read from the mailbox, and whether the worker knows of the end.
+    is_deaf: bool,
+    is_reported: bool,
+
+    queue: VecDeque<Item>,
+    pub staged: usize,
+    pub mid_message: bool,
+    /// The segments that have been sent and have not arrived.
+    unconfirmed: usize,
+    ordered: Flights,
+    /// Reads in no order with anything else.
+    bulk: (VecDeque<Job>, Flights),
+    /// A probe or the farewell, and what the probe has read.
+    control: (Option<Job>, Flights),
+    answer: Rc<Cell<u64>>,
+    completed: VecDeque<u64>,
+}
+
+impl Channel {
+    pub fn new(number: u32, ep: Endpoint, mailbox: Mailbox) -> Self {
+        Self {
+            number,
+            ep,
+            mailbox,
+            peer: None,
+            stage: Stage::Dialing,
+            status: None,
+            peer_has_left: false,
+            is_deaf: false,
+            is_reported: false,
+            queue: VecDeque::new(),
+            staged: 0,
+            mid_message: false,
+            unconfirmed: 0,
+            ordered: Flights::default(),
+            bulk: Default::default(),
+            control: Default::default(),
+            answer: Rc::default(),
+            completed: VecDeque::new(),
+        }
+    }
+
+    /// `number` is that of the peer's channel.
+    pub fn connect(&mut self, peer: Location, number: u32) -> Result<()> {
+        self.mailbox.connect(&self.ep, &peer, number)?;
+        (self.peer, self.stage) = (Some(peer), Stage::Open);
+        Ok(())
+    }
+
+    /// Whether short work would not wait behind other work, or for room.
+    pub fn is_ready(&self) -> bool {
+        self.stage == Stage::Open && self.queue.is_empty() && self.ordered.has_room()
+    }
+
+    pub fn send(
+        &mut self,
+        id: u8,
+        header: &[u8],
+        payload: &mut impl Gather,
+        wire: &mut Wire,
+    ) -> Sent {
+        while self.stage == Stage::Open && self.staged < STAGED {
+            let segment = wire.outbox.pack(id, (!self.mid_message).then_some(header), payload);
+            self.queue.push_back(Item::Segment(segment));
+            (self.staged, self.mid_message) = (self.staged + 1, payload.remaining() > 0);
+            self.push_out(wire);
+            if !self.mid_message && self.stage == Stage::Open {
+                return if self.staged == 0 { Sent::Done } else { Sent::Staged };
+            }
+        }
+        Sent::Blocked
+    }
+
+    /// Sends a message of one segment now, or not at all.
+    pub fn send_short(&mut self, id: u8, payload: &mut impl Gather, wire: &mut Wire) -> bool {
+        self.is_ready() && self.ordered.is_empty() && {
+            let mut segment = wire.outbox.pack(id, Some(&[]), payload);
+            transmit(&self.ep, self.number, &mut segment, &mut self.unconfirmed, wire)
+                .unwrap_or(false)
+        }
+    }
+
+    pub fn start(&mut self, job: Job, is_bulk: bool) {
+        match self.stage {
+            Stage::Open if is_bulk => self.bulk.0.push_back(job),
+            Stage::Open => self.queue.push_back(Item::Job(job)),
+            _ => {}
+        }
+    }
+
+    /// Whether unfinished work uses its maker's memory.
+    pub fn has_lent(&self) -> bool {
+        self.queue.iter().any(|item| matches!(item, Item::Job(job) if job.is_lent()))
+            || !self.bulk.0.is_empty()
+            || self.ordered.has_lent()
+            || self.bulk.1.has_lent()
+    }
+
+    /// Asks whether the peer is still there, which its adapter answers.
+    pub fn probe(&mut self) {
+        if matches!(self.stage, Stage::Open | Stage::Leaving) && self.control.1.is_empty() {
+            self.control.0 = self.on_word(Word::OwnerLeft);
+        }
+    }
+
+    /// Reads the peer's [`Word::OwnerLeft`], or sets its [`Word::PeerLeft`].
+    fn on_word(&self, word: Word) -> Option<Job> {
+        let (at, mut one) = (self.peer?.word(word), [1; 8]);
+        let (action, address, token) = match word {
+            Word::PeerLeft => (Action::Write(at), one.as_mut_ptr(), None),
+            _ => (Action::Read(at), self.answer.as_ptr().cast(), Some(0)),
+        };
+        // SAFETY: a write is copied, and the channel keeps the answer's place.
+        let mut job =
+            unsafe { Job::new(Work { action, local: Local::word(address), fenced: false, token }) };
+        job.rings = token.is_none();
+        Some(job)
+    }
+
+    /// Begins to close, after what has been taken.
+    pub fn leave(&mut self) {
+        match self.stage {
+            Stage::Dialing => self.stage = Stage::Ended,
+            Stage::Open => self.stage = Stage::Leaving,
+            _ => {}
+        }
+    }
+
+    /// The same, but what has not been posted never will.
+    pub fn abort(&mut self, status: Status) {
+        self.status.get_or_insert(status);
+        self.queue.clear();
+        self.bulk.0.clear();
+        self.leave();
+    }
+
+    pub fn on_message_completed(&mut self, arrived: bool) {
+        self.unconfirmed -= 1;
+        if !arrived {
+            self.abort(Status::ENDPOINT_TIMEOUT);
+        }
+    }
+
+    pub fn on_post_completed(&mut self, descriptor: *mut PostDescriptor, outcome: Outcome) {
+        for flights in [&mut self.ordered, &mut self.bulk.1, &mut self.control.1] {
+            flights.complete(descriptor, outcome);
+        }
+    }
+
+    fn push_out(&mut self, wire: &mut Wire) {
+        if let Err(error) = self.try_push_out(wire) {
+            ucs::diag!("{error}");
+            self.control.0 = None;
+            self.abort(error.status());
+        }
+    }
+
+    fn try_push_out(&mut self, wire: &mut Wire) -> Result<()> {
+        let (ep, number) = (&self.ep, self.number);
+        if let (Some(job), flights) = &mut self.control
+            && flights.post(job, ep, number, &mut wire.supplies)?
+        {
+            self.control.0 = None;
+        }
+        while let Some(item) = self.queue.front_mut() {
+            match item {
+                Item::Job(job) => {
+                    if !self.ordered.post(job, ep, number, &mut wire.supplies)? {
+                        break;
+                    }
+                }
+                Item::Segment(segment) => {
+                    if !self.ordered.is_empty()
+                        || !transmit(ep, number, segment, &mut self.unconfirmed, wire)?
+                    {
+                        break;
+                    }
+                    self.staged -= 1;
+                    wire.has_made_room = true;
+                }
+            }
+            self.queue.pop_front();
+        }
+        let (jobs, flights) = &mut self.bulk;
+        while let Some(job) = jobs.front_mut()
+            && flights.post(job, ep, number, &mut wire.supplies)?
+        {
+            jobs.pop_front();
+        }
+        Ok(())
+    }
+
+    /// Does what can be done, and tells whether something is left that no event will bring up.
+    pub fn advance(&mut self, wire: &mut Wire) -> bool {
+        let (ep, supplies) = (&self.ep, &mut wire.supplies);
+        let mut report = |token| self.completed.push_back(token);
+        let is_served = self.ordered.settle(ep, supplies, &mut report)
+            & self.bulk.1.settle(ep, supplies, &mut report);
+        let is_alive = self.control.1.settle(ep, supplies, drop);
+        self.peer_has_left |= self.stage > Stage::Dialing
+            && self.mailbox.word(Word::PeerLeft).load(SeqCst) | self.answer.get() != 0;
+        // A dead peer refuses an access as one does that has unmapped it, but the farewell too.
+        if !is_alive {
+            self.status = Some(Status::ENDPOINT_TIMEOUT);
+        }
+        if self.peer_has_left || !is_alive || !is_served {
+            self.abort(Status::INVALID_ADDR);
+        }
+        self.push_out(wire);
+        if self.stage == Stage::Leaving && self.is_at_rest() {
+            self.stage = Stage::Parting;
+            self.control.0 = self.on_word(Word::PeerLeft).filter(|_| !self.peer_has_left);
+            self.push_out(wire);
+        }
+        if self.stage == Stage::Parting && self.is_at_rest() {
+            self.stage = Stage::Ended;
+        }
+        self.is_waiting() || self.all_flights().into_iter().any(Flights::is_disturbed)
+    }
+
+    fn all_flights(&self) -> [&Flights; 3] {
+        [&self.ordered, &self.bulk.1, &self.control.1]
+    }
+
+    fn is_waiting(&self) -> bool {
+        !self.queue.is_empty() || !self.bulk.0.is_empty() || self.control.0.is_some()
+    }
+
+    fn is_at_rest(&self) -> bool {
+        !self.is_waiting()
+            && self.unconfirmed == 0
+            && self.all_flights().into_iter().all(Flights::is_empty)
+    }
+
+    /// Whether [`Self::news`] has something that did not come through the mailbox.
+    pub fn has_own_news(&self) -> bool {
+        !self.completed.is_empty() || self.stage == Stage::Ended && !self.is_reported
+    }
+
+    /// A piece's bytes are put in `store`.
+    pub fn news(&mut self, store: &mut Vec<u8>) -> Option<News> {
+        if let Some(token) = self.completed.pop_front() {
+            return Some(News::Completed(token));
+        }
+        if self.peer.is_some() && !self.is_deaf {
+            match self.mailbox.receive(&self.ep, store) {
+                Ok(Some(piece)) => return Some(News::Piece(piece)),
+                Ok(None) => {}
+                Err(error) => {
+                    ucs::diag!("{error}");
+                    self.is_deaf = true;
+                    self.abort(error.status());
+                }
+            }
+        }
+        if !self.has_own_news() {
+            return None;
+        }
+        (self.is_deaf, self.is_reported) = (true, true);
+        let status = self.status.filter(|_| !self.peer_has_left);
+        Some(News::Lost(status.unwrap_or(Status::CONNECTION_RESET)))
+    }
+}
+
+fn transmit(
+    ep: &Endpoint,
+    number: u32,
+    segment: &mut Vec<u8>,
+    unconfirmed: &mut usize,
+    wire: &mut Wire,
+) -> Result<bool> {
+    let is_sent = wire.supplies.room > 0 && wire.outbox.send(ep, number, segment)?;
+    wire.supplies.room -= u32::from(is_sent);
+    *unconfirmed += usize::from(is_sent);
+    Ok(is_sent)
+}

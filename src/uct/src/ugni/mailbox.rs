@@ -1,0 +1,290 @@
+//! `ugni_smsg`: a mailbox at each end of a connection, and the segments that messages go in.
+
+use std::{ptr, rc::Rc, sync::atomic::AtomicU64, sync::atomic::Ordering::SeqCst};
+
+use rustc_hash::FxHashMap;
+use ucs::{Result, Status, wire::Reader};
+
+use super::{
+    nic::{Cq, Endpoint, Nic, Pinned},
+    sys::{self, Code, MemHandle, SmsgAttr},
+};
+use crate::{
+    Gather, MAX_HEADER, MAX_MESSAGE,
+    rdma::{Key, Remote},
+};
+
+/// The most bytes in a segment, and the most segments in a mailbox.
+const SEGMENT: usize = 2048 + 128;
+const CREDITS: u16 = 16;
+/// A node has few registrations to give, so one holds this many mailboxes.
+const PER_BLOCK: usize = 32;
+const CACHE_LINE: usize = 64;
+/// The buffers of arrived segments that are kept for the next ones.
+const SPARE: usize = 64;
+/// Aries keeps 24 bits of the numbers in its events.
+pub const EVENT_MASK: u32 = (1 << 24) - 1;
+
+/// The words in the cache line before each mailbox.
+#[derive(Clone, Copy)]
+pub enum Word {
+    /// See [`RdmaEp::epoch`](crate::rdma::RdmaEp::epoch).
+    Epoch,
+    /// Set by the owner when it lets go, for a peer that asks.
+    OwnerLeft,
+    /// Set by the peer when all that it will ever send has arrived.
+    PeerLeft,
+}
+
+/// Where a mailbox is.
+#[derive(Clone, Copy)]
+pub struct Location {
+    block: u64,
+    handle: MemHandle,
+    offset: u32,
+    size: u32,
+}
+
+impl Location {
+    pub fn encode(&self) -> Vec<u8> {
+        let extent = u64::from(self.size) << 32 | u64::from(self.offset);
+        [&self.block.to_le_bytes()[..], &self.handle.bits().to_le_bytes(), &extent.to_le_bytes()]
+            .concat()
+    }
+
+    pub fn read(reader: &mut Reader<'_>) -> Option<Self> {
+        let (block, handle, extent) = (reader.u64()?, reader.array()?, reader.u64()?);
+        let handle = MemHandle::from_bits(u128::from_le_bytes(handle));
+        Some(Self { block, handle, offset: extent as u32, size: (extent >> 32) as u32 })
+    }
+
+    pub fn word(&self, word: Word) -> Remote {
+        let offset = u64::from(self.offset).wrapping_sub((CACHE_LINE - 8 * word as usize) as u64);
+        Remote {
+            address: self.block.wrapping_add(offset),
+            rkey: Key::from_bits(self.handle.bits()),
+        }
+    }
+
+    fn attributes(&self) -> SmsgAttr {
+        let (msg_buffer, mem_hndl, mbox_offset) = (self.block, self.handle, self.offset);
+        SmsgAttr { msg_buffer, mem_hndl, mbox_offset, buff_size: self.size, ..shape() }
+    }
+}
+
+fn shape() -> SmsgAttr {
+    SmsgAttr {
+        msg_type: sys::SMSG_TYPE_MBOX_AUTO_RETRANSMIT,
+        mbox_maxcredit: CREDITS,
+        msg_maxsize: SEGMENT as u32,
+        ..SmsgAttr::default()
+    }
+}
+
+/// Hands out mailboxes of zeroes. None is used twice, since its last peer may still write to it.
+pub struct Mailboxes {
+    size: usize,
+    /// The newest block, and how many of its mailboxes are taken.
+    block: Option<(Rc<Pinned>, usize)>,
+}
+
+impl Mailboxes {
+    pub fn new(nic: &Nic) -> Result<Self> {
+        let (mut shape, mut size) = (shape(), 0);
+        // SAFETY: the call writes only its result.
+        unsafe { (nic.library.GNI_SmsgBufferSizeNeeded)(&raw mut shape, &raw mut size) }
+            .check("sizing a mailbox")?;
+        Ok(Self { size: (size as usize).next_multiple_of(CACHE_LINE), block: None })
+    }
+
+    pub fn take(&mut self, nic: &Rc<Nic>, arrivals: &Rc<Cq>) -> Result<Mailbox> {
+        let stride = CACHE_LINE + self.size;
+        let (block, taken) = match self.block.take().filter(|(_, taken)| *taken < PER_BLOCK) {
+            Some(partly_used) => partly_used,
+            // A peer may claim the longest length for a segment at the very end.
+            None => (Rc::new(Pinned::new(nic, PER_BLOCK * stride + SEGMENT, Some(arrivals))?), 0),
+        };
+        self.block = Some((block.clone(), taken + 1));
+        let location = Location {
+            block: block.at(0) as u64,
+            handle: block.handle,
+            offset: (taken * stride + CACHE_LINE) as u32,
+            size: self.size as u32,
+        };
+        Ok(Mailbox { block, location, expected: 0 })
+    }
+}
+
+/// A segment begins with its kind, its message's id and the length of the rest, in 16 bits.
+const HEAD: usize = 4;
+/// The longest message that fits one segment.
+pub const MAX_WHOLE: usize = SEGMENT - HEAD;
+const WHOLE: u8 = 0;
+/// Goes on with the length of the message, as a little-endian word.
+const FIRST: u8 = 1;
+const MORE: u8 = 2;
+
+/// What a segment's bytes are.
+pub enum Piece {
+    Start { id: u8, remaining: usize },
+    More,
+}
+
+pub struct Mailbox {
+    block: Rc<Pinned>,
+    pub location: Location,
+    /// What is still to come of the current message.
+    expected: usize,
+}
+
+impl Mailbox {
+    pub fn word(&self, word: Word) -> &AtomicU64 {
+        let offset = self.location.offset as usize - CACHE_LINE + 8 * word as usize;
+        // SAFETY: the word is aligned, lies in the block, and is only used like this.
+        unsafe { AtomicU64::from_ptr(self.block.at(offset).cast()) }
+    }
+
+    /// Pairs it with the peer's, whose events will carry `number`.
+    pub fn connect(&self, ep: &Endpoint, peer: &Location, number: u32) -> Result<()> {
+        let (library, mut own, mut peer) =
+            (ep.nic.library, self.location.attributes(), peer.attributes());
+        // SAFETY: the channel drops the endpoint before the mailbox.
+        unsafe {
+            (library.GNI_SmsgInit)(ep.raw, &raw mut own, &raw mut peer)
+                .check("pairing mailboxes")?;
+            (library.GNI_EpSetEventData)(ep.raw, 0, number).check("numbering an endpoint")
+        }
+    }
+
+    /// Moves the bytes of the next segment to `store`. After an error, no further one can be
+    /// trusted.
+    pub fn receive(&mut self, ep: &Endpoint, store: &mut Vec<u8>) -> Result<Option<Piece>> {
+        let (library, mut start) = (ep.nic.library, ptr::null_mut());
+        // SAFETY: the block has room for the longest segment at any place, which is ours until it
+        // is released.
+        unsafe {
+            match (library.GNI_SmsgGetNext)(ep.raw, &raw mut start) {
+                Code::NOT_DONE => return Ok(None),
+                code => code.check("receiving")?,
+            }
+            let [kind, id, low, high] = start.cast::<[u8; HEAD]>().read_volatile();
+            let length = usize::from(u16::from_le_bytes([low, high]));
+            let bytes =
+                (length <= MAX_WHOLE).then(|| std::slice::from_raw_parts(start.add(HEAD), length));
+            let piece = bytes.and_then(|bytes| unpack(&mut self.expected, kind, id, bytes));
+            store.clear();
+            store.extend_from_slice(piece.as_ref().map_or(&[], |(_, bytes)| bytes));
+            // It fails only to give credits back, as to a peer that is gone.
+            _ = (library.GNI_SmsgRelease)(ep.raw);
+            let broken = || Status::IO_ERROR.because("a uGNI peer sent a malformed segment");
+            piece.map(|(piece, _)| Some(piece)).ok_or_else(broken)
+        }
+    }
+}
+
+impl Drop for Mailbox {
+    fn drop(&mut self) {
+        self.word(Word::OwnerLeft).store(1, SeqCst);
+    }
+}
+
+fn unpack<'a>(
+    expected: &mut usize,
+    kind: u8,
+    id: u8,
+    bytes: &'a [u8],
+) -> Option<(Piece, &'a [u8])> {
+    let mut reader = Reader(bytes);
+    let total = match (kind, *expected) {
+        (WHOLE, 0) => bytes.len(),
+        (FIRST, 0) if bytes.len() >= 8 + MAX_HEADER => reader.u64()? as usize,
+        (MORE, 1..) => *expected,
+        _ => return None,
+    };
+    *expected = total.checked_sub(reader.0.len()).filter(|_| total <= MAX_MESSAGE)?;
+    let piece = if kind == MORE { Piece::More } else { Piece::Start { id, remaining: *expected } };
+    Some((piece, reader.0))
+}
+
+/// The segments that are on their way. The library reads one again if it has to send it again.
+#[derive(Default)]
+pub struct Outbox {
+    /// With the number of each one's channel.
+    sent: FxHashMap<u32, (u32, Vec<u8>)>,
+    last_id: u32,
+    spare: Vec<Vec<u8>>,
+}
+
+impl Outbox {
+    /// Cuts the next segment off a message. The first has the `header`.
+    pub fn pack(&mut self, id: u8, header: Option<&[u8]>, payload: &mut impl Gather) -> Vec<u8> {
+        let mut segment = self.spare.pop().unwrap_or_default();
+        let total = header.map_or(0, <[u8]>::len) + payload.remaining();
+        let kind = match header {
+            None => MORE,
+            Some(_) if total <= MAX_WHOLE => WHOLE,
+            Some(_) => FIRST,
+        };
+        segment.clear();
+        segment.extend([kind, id, 0, 0]);
+        if kind == FIRST {
+            segment.extend((total as u64).to_le_bytes());
+        }
+        segment.extend_from_slice(header.unwrap_or_default());
+        let taken = payload.remaining().min(SEGMENT - segment.len());
+        payload.drain(taken, |piece| segment.extend_from_slice(piece));
+        let length = (segment.len() - HEAD) as u16;
+        segment[2..HEAD].copy_from_slice(&length.to_le_bytes());
+        segment
+    }
+
+    /// Takes the segment, unless the peer's mailbox or the adapter has no room for it.
+    pub fn send(&mut self, ep: &Endpoint, channel: u32, segment: &mut Vec<u8>) -> Result<bool> {
+        let mut id = self.last_id % EVENT_MASK + 1;
+        while self.sent.contains_key(&id) {
+            id = id % EVENT_MASK + 1;
+        }
+        let (start, length) = (segment.as_ptr(), segment.len() as u32);
+        // SAFETY: the bytes are kept until they have arrived.
+        match unsafe { (ep.nic.library.GNI_SmsgSend)(ep.raw, start, length, ptr::null(), 0, id) } {
+            Code::NOT_DONE | Code::ERROR_RESOURCE => return Ok(false),
+            code => code.check("sending")?,
+        }
+        self.last_id = id;
+        self.sent.insert(id, (channel, std::mem::take(segment)));
+        Ok(true)
+    }
+
+    /// Gives the channel of a segment that has completed.
+    pub fn complete(&mut self, id: u32) -> Option<u32> {
+        let (channel, segment) = self.sent.remove(&id)?;
+        if self.spare.len() < SPARE {
+            self.spare.push(segment);
+        }
+        Some(channel)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn segments_that_contradict_their_message_are_refused() {
+        let first = |total: usize, length| [&total.to_le_bytes()[..], &vec![0; length]].concat();
+        for (mut expected, kind, bytes, left) in [
+            (0, WHOLE, vec![], Some(0)),
+            (0, FIRST, first(100, 64), Some(36)),
+            (36, MORE, vec![0; 36], Some(0)),
+            (0, FIRST, first(100, 63), None),
+            (0, FIRST, first(63, 64), None),
+            (0, FIRST, first(MAX_MESSAGE + 1, 64), None),
+            (0, MORE, vec![0], None),
+            (36, MORE, vec![0; 37], None),
+            (36, WHOLE, vec![0], None),
+            (0, 3, vec![], None),
+        ] {
+            assert_eq!(unpack(&mut expected, kind, 0, &bytes).is_some().then_some(expected), left);
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! A worker's NIC handle, which the worker and the service thread take turns to use.
+
+use std::{
+    future::poll_fn,
+    mem,
+    rc::Rc,
+    sync::{Arc, Mutex},
+    task::Poll,
+    time::{Duration, Instant},
+};
+
+use ucs::{
+    Result, Status,
+    os::service::{self, Nudge, Task, lock},
+    sync::Backoff,
+    wire::Reader,
+};
+
+use super::{
+    Domain,
+    channel::{Channel, Wire},
+    datagrams::Datagrams,
+    hub::{Hub, Owner},
+    mailbox::Location,
+    nic::{Address, Nic},
+    wireup::{self, Wireup},
+};
+use crate::{Worker, rdma::Adapter};
+
+/// The service thread looks again after an eighth of the time for which nothing has happened,
+/// within these bounds.
+const PAUSES: [Duration; 2] = [Duration::from_micros(100), Duration::from_millis(10)];
+/// Outside peer error mode, a peer is probed in one of so many keepalive intervals.
+const UNWATCHED: u32 = 4;
+/// How long a worker's end waits for peers to make room for its last messages.
+const LINGER: Duration = Duration::from_secs(10);
+
+pub struct State {
+    pub hub: Hub,
+    pub wireup: Wireup,
+    /// Whether the worker has polled since the service thread's last look, and whether it sleeps.
+    pub is_polled: bool,
+    is_armed: bool,
+    last_busy: Instant,
+    service: Option<Nudge>,
+}
+
+// SAFETY: it holds all the counted references to its objects, and work's memory is its maker's to
+// vouch for.
+unsafe impl Send for State {}
+
+impl State {
+    /// Has the service thread look now, and soon again.
+    pub fn hurry(&mut self) {
+        self.last_busy = Instant::now();
+        self.service.inspect(|service| service.send());
+    }
+
+    pub fn arm(&mut self) -> bool {
+        self.hub.pump();
+        self.is_armed = !self.hub.may_have_news();
+        if self.is_armed {
+            self.hub.wire.has_made_room = false;
+            self.hurry();
+        }
+        self.is_armed
+    }
+
+    /// Stands in for a worker that does not poll, and gives the time until the next look.
+    fn look(&mut self, worker: &Worker, had_datagrams: bool) -> Duration {
+        let is_away = !mem::take(&mut self.is_polled) || self.is_armed;
+        if (is_away && self.hub.pump()) | had_datagrams {
+            self.last_busy = Instant::now();
+        }
+        if self.is_armed && (self.hub.may_have_news() || self.hub.wire.has_made_room) {
+            self.is_armed = false;
+            worker.wake();
+        }
+        (self.last_busy.elapsed() / 8).clamp(PAUSES[0], PAUSES[1])
+    }
+}
+
+pub struct Station {
+    pub address: Address,
+    adapter: u64,
+    state: Mutex<State>,
+}
+
+impl Station {
+    pub fn start(worker: &Arc<Worker>, domain: &Arc<Domain>) -> Result<(Arc<Self>, Task)> {
+        let nic = Rc::new(Nic::attach(domain.credentials)?);
+        let state = State {
+            hub: Hub::new(&nic)?,
+            wireup: Wireup::new(Datagrams::new(&nic)?),
+            is_polled: false,
+            is_armed: false,
+            last_busy: Instant::now(),
+            service: None,
+        };
+        let address = nic.address;
+        drop(nic);
+        let station = Arc::new(Self { address, adapter: domain.id(), state: state.into() });
+        let task = service::spawn(station.clone().serve(worker.clone()))?;
+        Ok((station, task))
+    }
+
+    pub fn with<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
+        work(&mut lock(&self.state))
+    }
+
+    async fn serve(self: Arc<Self>, worker: Arc<Worker>) {
+        self.with(|state| state.service = Some(Nudge::current()));
+        let (mut last_probe, mut round) = (Instant::now(), 0_u32);
+        poll_fn(|_| {
+            let had_datagrams = wireup::serve(&self, &worker);
+            let interval = worker.settings.rdma.keepalive_interval;
+            let pause = self.with(|state| {
+                if interval.is_some_and(|interval| last_probe.elapsed() >= interval) {
+                    (last_probe, round) = (Instant::now(), round.wrapping_add(1));
+                    state.hub.each(false, |channel, owner| {
+                        let is_watched = matches!(owner, Owner::Worker { watches: true, .. });
+                        if is_watched || round.is_multiple_of(UNWATCHED) {
+                            channel.probe();
+                        }
+                    });
+                }
+                state.look(&worker, had_datagrams)
+            });
+            while service::has_passed(Instant::now() + pause) {}
+            Poll::Pending
+        })
+        .await
+    }
+
+    /// Ends all connections. The service thread's task has been dropped.
+    pub fn finish(self: &Arc<Self>) {
+        let (start, mut backoff) = (Instant::now(), Backoff::default());
+        self.with(|State { hub, wireup, .. }| {
+            hub.each(false, |channel, _| channel.leave());
+            while !hub.have_all_ended()
+                || wireup.datagrams.backlog() > 0 && start.elapsed() < LINGER
+            {
+                if start.elapsed() >= 2 * LINGER {
+                    ucs::warn!("the uGNI adapter has not finished, so its memory stays pinned");
+                    return mem::forget(self.clone());
+                } else if start.elapsed() >= LINGER {
+                    hub.each(false, |channel, _| channel.abort(Status::CANCELED));
+                }
+                wireup.datagrams.poll();
+                hub.pump();
+                backoff.pause();
+            }
+        });
+    }
+}
+
+/// Owns a channel, which closes when this is dropped.
+pub struct Connection {
+    pub(super) station: Arc<Station>,
+    pub(super) number: u32,
+    pub(super) peer_adapter: u64,
+}
+
+impl Connection {
+    pub(super) fn new(station: &Arc<Station>, peer: Address) -> Result<Self> {
+        let number = station.with(|state| state.hub.open(peer))?;
+        Ok(Self { station: station.clone(), number, peer_adapter: 0 })
+    }
+
+    pub(super) fn with<T>(&self, work: impl FnOnce(&mut Channel, &mut Wire) -> T) -> T {
+        self.station.with(|state| {
+            let (channel, wire) = state.hub.channel(self.number);
+            work(channel, wire)
+        })
+    }
+
+    /// The same, for work after which the channel may have something to do.
+    pub(super) fn change<T>(&self, work: impl FnOnce(&mut Channel, &mut Wire) -> T) -> T {
+        self.station.with(|state| {
+            let (channel, wire) = state.hub.channel(self.number);
+            let result = work(channel, wire);
+            state.hub.attend(self.number, false);
+            result
+        })
+    }
+
+    /// What the peer needs in order to [connect](Self::connect) to this end.
+    pub(super) fn end(&self) -> Vec<u8> {
+        let location = self.with(|channel, _| channel.mailbox.location.encode());
+        [&self.number.to_le_bytes()[..], &self.station.adapter.to_le_bytes(), &location].concat()
+    }
+
+    pub(super) fn connect(&mut self, mut end: Reader<'_>) -> Result<()> {
+        let mut read = || Some((end.array()?, end.u64()?, Location::read(&mut end)?));
+        let (number, adapter, location) = read().expect("a datagram is longer");
+        self.peer_adapter = adapter;
+        self.with(|channel, _| channel.connect(location, u32::from_le_bytes(number)))
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.station.with(|state| {
+            state.hub.give(self.number, Owner::Gone);
+            state.hurry();
+        });
+    }
+}

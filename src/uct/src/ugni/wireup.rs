@@ -1,0 +1,213 @@
+//! The [handshake](crate::handshake), as four datagrams. Each begins with its step and the session.
+
+use std::{
+    future::poll_fn,
+    sync::Arc,
+    task::Poll,
+    time::{Duration, Instant},
+};
+
+use rustc_hash::FxHashMap;
+use ucs::{
+    Result, Status,
+    os::{
+        host,
+        service::{self, Nudge},
+    },
+    wire::Reader,
+};
+
+use super::{
+    datagrams::{Datagram, Datagrams},
+    nic::Address,
+    station::{Connection, Station},
+};
+use crate::{
+    Identity, Notice, Purpose, Worker,
+    handshake::{self, CROSSING, HELLO, Hello},
+};
+
+const STEP_HELLO: u8 = 1;
+/// The acceptor's nonce and proof.
+const STEP_CHALLENGE: u8 = 2;
+/// The dialer's proof and its end of the connection.
+const STEP_COMMIT: u8 = 3;
+/// A status, whether the acceptor is dialing too, and its end.
+const STEP_VERDICT: u8 = 4;
+
+/// The most handshakes under way at one acceptor, and how long one keeps its place among as many.
+const CROWD: usize = 16 << 10;
+const GRACE: Duration = Duration::from_secs(10);
+/// A silent acceptor is sent an empty datagram this often, which fails if it is gone.
+const KNOCK: Duration = Duration::from_secs(1);
+
+struct Challenged {
+    hello: [u8; HELLO],
+    nonce: [u8; 8],
+    since: Instant,
+}
+
+/// A dialer that waits for the datagram of one step.
+struct Waiter {
+    peer: Address,
+    step: u8,
+    nudge: Nudge,
+    answer: Option<Datagram>,
+    is_unreachable: bool,
+}
+
+pub struct Wireup {
+    pub datagrams: Datagrams,
+    challenged: FxHashMap<(Address, u64), Challenged>,
+    waiters: FxHashMap<u64, Waiter>,
+}
+
+impl Wireup {
+    pub fn new(datagrams: Datagrams) -> Self {
+        Self { datagrams, challenged: FxHashMap::default(), waiters: FxHashMap::default() }
+    }
+
+    fn send(&mut self, peer: Address, step: u8, session: u64, body: &[&[u8]]) {
+        self.datagrams.send(peer, &[&[step], &session.to_le_bytes(), &body.concat()]);
+    }
+
+    fn challenge(
+        &mut self,
+        me: Identity,
+        peer: Address,
+        session: u64,
+        hello: [u8; HELLO],
+    ) -> Option<()> {
+        Hello::decode(&hello).filter(|hello| hello.target == me.id)?;
+        if self.challenged.len() >= CROWD {
+            self.challenged.retain(|_, old| old.since.elapsed() < GRACE);
+        }
+        (self.challenged.len().max(self.datagrams.backlog()) < CROWD).then_some(())?;
+        let nonce = host::random().ok()?;
+        self.challenged.insert((peer, session), Challenged { hello, nonce, since: Instant::now() });
+        self.send(peer, STEP_CHALLENGE, session, &[&nonce, &me.proof(b'A', &hello, nonce)]);
+        Some(())
+    }
+}
+
+/// Acts on the datagrams that have come, and tells whether there were any.
+pub fn serve(station: &Arc<Station>, worker: &Worker) -> bool {
+    let news = station.with(|state| state.wireup.datagrams.poll());
+    for (peer, datagram) in &news {
+        match datagram {
+            Some(datagram) => _ = on_datagram(station, worker, *peer, datagram),
+            None => station.with(|state| {
+                for waiter in state.wireup.waiters.values_mut().filter(|it| it.peer == *peer) {
+                    waiter.is_unreachable = true;
+                    waiter.nudge.send();
+                }
+            }),
+        }
+    }
+    !news.is_empty()
+}
+
+fn on_datagram(
+    station: &Arc<Station>,
+    worker: &Worker,
+    peer: Address,
+    datagram: &Datagram,
+) -> Option<()> {
+    let (me, mut reader) = (worker.identity, Reader(datagram));
+    let (step, session) = (reader.u8()?, reader.u64()?);
+    if step != STEP_COMMIT {
+        return station.with(|state| {
+            if step == STEP_HELLO {
+                return state.wireup.challenge(me, peer, session, reader.array()?);
+            }
+            let waiter = state.wireup.waiters.get_mut(&session);
+            let waiter = waiter.filter(|it| (it.peer, it.step) == (peer, step))?;
+            waiter.answer = Some(*datagram);
+            waiter.nudge.send();
+            Some(())
+        });
+    }
+    let Challenged { hello, nonce, .. } =
+        station.with(|state| state.wireup.challenged.remove(&(peer, session)))?;
+    (reader.array()? == me.proof(b'D', &hello, nonce)).then_some(())?;
+    let hello = Hello::decode(&hello)?;
+    let made =
+        Connection::new(station, peer).and_then(|mut made| made.connect(reader).map(|()| made));
+    let verdict = match &made {
+        Ok(made) => [&[0, worker.is_crossing(&hello).into()][..], &made.end()].concat(),
+        Err(error) => {
+            ucs::warn_once!("turned a peer away: {error}");
+            vec![error.status().0 as u8]
+        }
+    };
+    let (Hello { peer: id, purpose, .. }, connection) = (hello, made.map(crate::Connection::Ugni));
+    if let Ok(connection) = connection {
+        worker.post(Notice::Accepted { peer: id, purpose, connection });
+    }
+    station.with(|state| state.wireup.send(peer, STEP_VERDICT, session, &[&verdict]));
+    Some(())
+}
+
+/// A dialer's session, whose waiter goes with it.
+struct Session<'a> {
+    station: &'a Station,
+    peer: Address,
+    number: u64,
+}
+
+impl Session<'_> {
+    /// Sends the datagram of `step`, and gives the body of the next step's.
+    async fn ask(&self, step: u8, body: &[&[u8]]) -> Result<Vec<u8>> {
+        let (&Self { station, peer, number }, nudge) = (self, Nudge::current());
+        station.with(|state| {
+            let waiter =
+                Waiter { peer, step: step + 1, nudge, answer: None, is_unreachable: false };
+            state.wireup.waiters.insert(number, waiter);
+            state.wireup.send(peer, step, number, body);
+            state.hurry();
+        });
+        let look = |_: &mut std::task::Context<'_>| {
+            station.with(|state| match &state.wireup.waiters[&number] {
+                Waiter { answer: Some(answer), .. } => Poll::Ready(Ok(answer[9..].to_vec())),
+                Waiter { is_unreachable: true, .. } => Poll::Ready(Err(Status::UNREACHABLE
+                    .because("no datagram reaches the peer; it has ended, or its node is down"))),
+                _ => Poll::Pending,
+            })
+        };
+        loop {
+            if let Some(answer) = service::timeout(KNOCK, poll_fn(look)).await {
+                return answer;
+            }
+            station.with(|state| state.wireup.datagrams.knock(peer));
+        }
+    }
+}
+
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        self.station.with(|state| state.wireup.waiters.remove(&self.number));
+    }
+}
+
+pub async fn dial(
+    station: &Arc<Station>,
+    me: u64,
+    (target, peer): (Identity, Address),
+    purpose: Purpose,
+) -> Result<Connection> {
+    let session = Session { station, peer, number: host::random_u64()? };
+    let hello = Hello { target: target.id, peer: me, purpose, session: session.number }.encode();
+    let challenge = session.ask(STEP_HELLO, &[&hello]).await?;
+    let mut reader = Reader(&challenge);
+    let (nonce, proof) = reader.array().zip(reader.array()).expect("a datagram is longer");
+    handshake::check_proof(target, &hello, nonce, proof)?;
+    let mut connection = Connection::new(station, peer)?;
+    let commit = [&target.proof(b'D', &hello, nonce)[..], &connection.end()].concat();
+    let verdict = session.ask(STEP_COMMIT, &[&commit]).await?;
+    handshake::accepted(verdict[0])?;
+    connection.connect(Reader(&verdict[2..]))?;
+    if verdict[1] != 0 {
+        service::sleep(CROSSING).await;
+    }
+    Ok(connection)
+}
