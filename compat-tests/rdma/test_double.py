@@ -204,6 +204,8 @@ def test_tools_show_it(double):
 
     listed = re.findall(r"Transport: dc_mlx5\n#\s+Device: (\S+)", tool("ucx_info", "-d").stdout)
     assert tuple(listed) == FABRIC.ports
-    assert re.search(r"dc +usable", tool("rucx", "doctor").stdout)
+    report = tool("rucx", "doctor", UCX_TLS="dc").stdout
+    assert re.search(r"dc +usable", report)
+    assert re.search(r"selection +ok +local peers use dc_mlx5", report)
     lacking = tool("rucx", "doctor", UCX_NET_DEVICES=WITHOUT_DC).stdout
     assert re.search(r"dc +unavailable +no selected adapter has it", lacking)

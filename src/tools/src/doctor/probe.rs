@@ -95,8 +95,8 @@ pub fn trial(installation: &Installation, mode: Mode, tls: Option<&str>) -> Resu
     let start = |socket: UnixStream| {
         let mut command = Command::new(&installation.program);
         command.arg("probe").arg(format!("{mode:?}").to_lowercase());
-        // RDMA ports are tried as the user's settings choose them.
-        if !tls.is_some_and(|tls| is_verbs(tls) || tls == "ugni") {
+        // Adapters, and the user's own transports, are tried on the user's devices.
+        if tls.is_some_and(|tls| !is_verbs(tls) && tls != "ugni") {
             command.env("UCX_NET_DEVICES", "lo");
         }
         command.envs([

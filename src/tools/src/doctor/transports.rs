@@ -174,7 +174,7 @@ fn shows(sign: &str) -> bool {
     fs::read_dir(sign).map_or(Path::new(sign).exists(), |mut entries| entries.next().is_some())
 }
 
-/// What two local processes get with the user's own `UCX_TLS`.
+/// What two local processes get with the user's own settings.
 pub fn selection(installation: &Installation) -> Finding {
     const NAME: &str = "selection";
     match probe::trial(installation, Mode::Pair, None) {
@@ -184,7 +184,7 @@ pub fn selection(installation: &Installation) -> Finding {
             Finding::new(NAME, status, [vec![chosen], outcome.messages].concat().join("; "))
         }
         Err(error) => Finding::new(NAME, Status::Error, format!("{error:#}"))
-            .fix("let UCX_TLS include a usable transport, or unset it"),
+            .fix("let UCX_TLS and UCX_NET_DEVICES leave a usable transport, or unset them"),
     }
 }
 
