@@ -8,6 +8,6 @@ fn main() {
     // Open MPI unloads its UCX components, and the service thread must keep its code.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
 
-    println!("cargo::rerun-if-changed=startup.ld");
-    println!("cargo::rustc-cdylib-link-arg=-T{}/startup.ld", env!("CARGO_MANIFEST_DIR"));
+    println!("cargo::rerun-if-changed=layout.ld");
+    println!("cargo::rustc-cdylib-link-arg=-T{}/layout.ld", env!("CARGO_MANIFEST_DIR"));
 }

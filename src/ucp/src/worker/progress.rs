@@ -6,6 +6,7 @@ use ucs::lock::{Guard, WorkerLock};
 use uct::{
     Event, Iface,
     ib::rc::{RcPoller, Whole},
+    sm::Sight,
 };
 
 use super::{State, Worker};
@@ -60,7 +61,7 @@ impl Worker {
     #[inline(never)]
     fn look_at_rings(&self) -> u32 {
         let look = |state: &mut State| {
-            (state.ifaces.sm.is_idle() && self.is_quiet(state))
+            (state.ifaces.sm.look_around() == Sight::Idle && self.is_quiet(state))
                 .then(|| state.ifaces.sm.busy_rings())
         };
         // SAFETY: that calls no user code.
@@ -172,7 +173,7 @@ impl Worker {
     fn is_rc_idle(&self, state: &mut State) -> Option<bool> {
         let sm = &mut state.ifaces.sm;
         let is_busy = if sm.has_peers() {
-            !sm.is_idle() || sm.busy_rings() > self.crowd
+            sm.look_around() != Sight::Idle || sm.busy_rings() > self.crowd
         } else {
             sm.is_rung()
         };

@@ -1,7 +1,10 @@
 //! Takes the messages that lie in one record of a ring all the way to their callbacks, without the
 //! events and queues of the general way. The caller holds the worker's lock.
 
-use uct::{Event, sm::Tap};
+use uct::{
+    Event,
+    sm::{Sight, Tap},
+};
 
 use super::{State, Worker, progress::BUDGET};
 use crate::{
@@ -33,11 +36,17 @@ impl Worker {
         let mut count = self.take_burst();
         while count < BUDGET {
             let mut state = self.state();
-            if state.ifaces.sm.is_idle() && state.core.completions.upcalls.is_empty() {
+            let sight = state.ifaces.sm.look_around();
+            if sight == Sight::Idle && state.core.completions.upcalls.is_empty() {
                 break;
             }
-            state.ifaces.sm.next_ring();
             drop(state);
+            if sight == Sight::Busy
+                && let taken @ 1.. = self.take_burst()
+            {
+                count += taken;
+                continue;
+            }
             let events = self.drain(1, |state| (&mut state.ifaces.sm, &mut state.core));
             count += events + self.take_burst();
             if events == 0 {

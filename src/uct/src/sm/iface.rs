@@ -40,6 +40,16 @@ impl Inbox {
     }
 }
 
+/// What a look at all polled rings shows.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sight {
+    Idle,
+    /// The ring of [`SmIface::tap`] has a record, or has lost its peer.
+    Busy,
+    /// There is work that only polling does.
+    Chores,
+}
+
 pub struct SmIface {
     polled: Vec<Rc<Channel>>,
     cursor: usize,
@@ -91,8 +101,8 @@ impl SmIface {
         !self.polled.is_empty()
     }
 
-    /// The ring that had the last message. This and [`Self::is_idle`] are the common cases of
-    /// polling, without its overhead.
+    /// The ring whose turn it is. This and [`Self::look_around`] are the common cases of polling,
+    /// without its overhead.
     #[inline(always)]
     pub fn tap(&self) -> Option<Tap> {
         self.polled.get(self.cursor).cloned().map(Tap)
@@ -105,7 +115,7 @@ impl SmIface {
     }
 
     /// Gives the next ring the first turn.
-    pub fn next_ring(&mut self) {
+    fn next_ring(&mut self) {
         self.cursor = if self.cursor + 1 < self.polled.len() { self.cursor + 1 } else { 0 };
     }
 
@@ -120,14 +130,20 @@ impl SmIface {
         self.is_rung() || self.polled.iter().any(|channel| !channel.consumer.is_empty())
     }
 
-    /// Whether polling would find nothing.
+    /// Gives the first turn to the next ring that is not idle, if there is one.
     #[inline(always)]
-    pub fn is_idle(&mut self) -> bool {
-        let is_idle = self.countdown > 1
-            && !self.bell.words().is_rung()
-            && self.polled.iter().all(|channel| channel.is_idle());
-        self.countdown -= u32::from(is_idle);
-        is_idle
+    pub fn look_around(&mut self) -> Sight {
+        if self.countdown <= 1 || self.is_rung() {
+            return Sight::Chores;
+        }
+        self.countdown -= 1;
+        for _ in 0..self.polled.len() {
+            self.next_ring();
+            if !self.polled[self.cursor].is_idle() {
+                return Sight::Busy;
+            }
+        }
+        Sight::Idle
     }
 
     /// The quickest look at the only ring that is polled: true if it is idle, and false if it has a

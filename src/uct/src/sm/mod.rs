@@ -31,7 +31,7 @@ pub use channel::Connection;
 pub use cma::admit_peers;
 pub use depot::Depot;
 pub use ep::SmEp;
-pub use iface::SmIface;
+pub use iface::{Sight, SmIface};
 pub use knem::Region as KnemRegion;
 pub use remote::{Far, Grant};
 pub use shortcut::{Shortcut, Tap};

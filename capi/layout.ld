@@ -1,7 +1,15 @@
-/* Puts the code that makes a context and a worker together. The kernel maps 64 KiB around each
- * fault, so scattered over the library those 100 KiB would make over 1 MiB resident. A pattern that
- * no longer matches costs memory, which `make bench` reports, and nothing else. */
+/* Puts together the code that runs together. A pattern that no longer matches costs memory or speed,
+ * which `make bench` reports, and nothing else. */
 SECTIONS {
+  /* Small tagged messages, which then take few of the processor's page translations. */
+  .text.messages : {
+    *(.text.ucp_worker_progress .text.ucp_tag_send_nbx .text.ucp_tag_recv_nbx .text.ucp_request_free)
+    *(.text.*4rucx3ucp3tag* .text.*3ucp6worker5rings* .text.*3ucp6worker8progress*rings*)
+    *(.text.*3ucp3tag4post* .text.*3ucp3tag4recv* .text.*3ucp3tag10unexpected* .text.*3ucp6upcall*)
+    *(.text.unlikely.*take_other_tag*)
+  }
+  /* Making a context and a worker. The kernel maps 64 KiB around each fault, so scattered over the
+   * library these 100 KiB would make over 1 MiB resident. */
   .text.startup : {
     *(.text.ucp_init* .text.ucp_config_* .text.ucp_worker_create)
     *(.text.*3ucp7context* .text.*3ucp6worker6Worker9create_on*)
