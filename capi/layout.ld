@@ -8,8 +8,8 @@ SECTIONS {
     *(.text.*3ucp3tag4post* .text.*3ucp3tag4recv* .text.*3ucp3tag10unexpected* .text.*3ucp6upcall*)
     *(.text.unlikely.*take_other_tag*)
   }
-  /* Making a context and a worker. The kernel maps 64 KiB around each fault, so scattered over the
-   * library these 100 KiB would make over 1 MiB resident. */
+  /* Making a context and a worker. The kernel maps 64 KiB around each fault, so the 100 KiB that
+   * run would make over 1 MiB resident if they were scattered over the library. */
   .text.startup : {
     *(.text.ucp_init* .text.ucp_config_* .text.ucp_worker_create)
     *(.text.*3ucp7context* .text.*3ucp6worker6Worker9create_on*)

@@ -135,6 +135,41 @@ CASE(unpack_error_fails_the_receive, shm, tcp, self, rucx_only)
     pair_close();
 }
 
+static void *start_ones(void *context, const void *buffer, size_t count) { return context; }
+static void *start_nothing(void *context, void *buffer, size_t count) { return context; }
+static size_t size_of_ones(void *state) { return 256; }
+static void finish_ones(void *state) {}
+
+static ucs_status_t unpack_nothing(void *state, size_t offset, const void *source, size_t length)
+{
+    return UCS_ERR_UNSUPPORTED;
+}
+
+/* Gives up halfway, having written what reads as records of a ring's first lap. */
+static size_t pack_ones(void *state, size_t offset, void *destination, size_t room)
+{
+    for (size_t at = 0; !offset && at < 128; at += 4) memcpy((char *)destination + at, &(int){1}, 4);
+    return offset ? 0 : 128;
+}
+
+CASE(failed_pack_sends_nothing, shm, self, rucx_only)
+{
+    pair_open(UCP_FEATURE_TAG);
+    pair_warm_up();
+    ucp_generic_dt_ops_t ops = {start_ones, start_nothing,  size_of_ones,
+                                pack_ones,  unpack_nothing, finish_ones};
+    ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE};
+    CHECK_OK(ucp_dt_create_generic(&ops, NULL, &param.datatype));
+    if (origin) CHECK_EQ(WAIT(ucp_tag_send_nbx(origin->ep, "", 1, 9, &param)), UCS_ERR_INVALID_PARAM);
+    for (ucp_tag_t tag = 1; tag < 5; tag++) {
+        if (origin) send_pattern(origin->ep, 8, tag);
+        if (target) recv_pattern(target->worker, 8, tag);
+        meet();
+    }
+    ucp_dt_destroy(param.datatype);
+    pair_close();
+}
+
 CASE(synchronous_send_waits_for_the_match, shm, tcp, self, client)
 {
     pair_open(UCP_FEATURE_TAG);

@@ -127,6 +127,7 @@ unsafe extern "C" fn am_send_plain(
     // SAFETY: as in `am_send_in_full`.
     unsafe {
         if let Some((ep, id, reply, data)) = plain_message(ep, id, buffer, count, param)
+            && ep.worker().features.am
             && match header_bytes(header, header_length) {
                 Some([]) => ep.am_send_cells(id, reply, data),
                 Some(header) => ep.am_send_short(id, reply, header, data),

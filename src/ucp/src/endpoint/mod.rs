@@ -246,8 +246,11 @@ impl Endpoint {
     /// Tries an operation that needs no request on the endpoint's link.
     #[inline(always)]
     pub(crate) fn at_once(&self, call: &Call, send: impl FnOnce(&mut link::Link) -> bool) -> bool {
+        if !call.may_skip_request() {
+            return false;
+        }
         let _guard = self.worker().lock();
-        call.may_skip_request() && self.on_link(send)
+        self.on_link(send)
     }
 
     /// The same for a caller that holds the worker's lock.

@@ -13,7 +13,7 @@ use crate::{
     message::{ACTIVE, DONE, Message, STREAM, TAG},
 };
 
-/// The most messages that one ring delivers before the others are looked at.
+/// Once one ring has delivered this many messages, the others are looked at.
 const BURST: u32 = 64;
 
 impl Worker {

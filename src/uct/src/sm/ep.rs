@@ -142,7 +142,14 @@ impl SmEp {
         // SAFETY: there is room, and the peer does not look at it before the commit.
         let (head, rest) = unsafe { std::slice::from_raw_parts_mut(producer.body(), room) }
             .split_at_mut(header.len());
-        Some(pack(rest).inspect(|packed| {
+        // The shortcuts are shut meanwhile, in case the user's function sends.
+        let (offered, below) = (rest.len(), self.channel.shortcut_below.take());
+        let packed = pack(rest);
+        self.channel.shortcut_below.set(below);
+        if !matches!(packed, Ok(packed) if packed == offered) {
+            producer.spoil(room as u16);
+        }
+        Some(packed.inspect(|packed| {
             head.copy_from_slice(header);
             // SAFETY: the record is no longer than the room.
             unsafe {

@@ -87,6 +87,12 @@ pub fn ring(bytes: &[u8]) {
                 let expected = expected.as_ref().map(|(label, data)| (*label, &data[..]));
                 assert!(!honest || popped == Ok(expected));
             }
+            3 if !honest => {
+                let (kind, id) = (script.u8()?, script.u8()?);
+                let data = consumer.pop_short(kind, id).or_else(|| Some(consumer.pop_if(kind)?.1));
+                data.inspect(|data| memory.assert_holds(data.as_ptr(), data.len()));
+                consumer.release();
+            }
             3 => consumer.release(),
             4 => producer.widen(),
             5 => _ = producer.narrow(),

@@ -154,6 +154,19 @@ impl<C: Cells> Producer<C> {
         }
         self.stamp(label);
         self.cell.set(next);
+        self.mark(cell, next);
+    }
+
+    /// Notes that `length` bytes at [`Self::body`] may have been written, of which fewer or none
+    /// will be committed.
+    #[cold]
+    pub fn spoil(&self, length: u16) {
+        self.mark(self.cell.get(), self.cell.get() + cells_for(length.into()));
+    }
+
+    /// Marks the cells between `cell` and `next` as overwritten.
+    #[inline(always)]
+    fn mark(&self, cell: u32, next: u32) {
         let mut first = cell + 1;
         while first < next {
             let count = (next - first).min(64 - first % 64);
@@ -219,7 +232,7 @@ mod tests {
     proptest! {
         #![proptest_config(ProptestConfig { cases: 24, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
-        /// Every payload word imitates a record of the coming lap.
+        /// Every payload word imitates a record of the coming lap, or if it is given up, of this one.
         #[test]
         fn records_arrive_in_order_whatever_they_hold(steps in prop::collection::vec((0..40_u8, 0..2800_u16), 2000)) {
             let segment = Segment::private().unwrap();
@@ -230,7 +243,15 @@ mod tests {
                 match action {
                     0 => producer.widen(),
                     1 if producer.narrow() => segment.discard_wide_part(0),
+                    2 if producer.has_room(length) => {
+                        let lure = position(producer.lap.get(), 8).to_le_bytes();
+                        let bytes: Vec<u8> = lure.into_iter().cycle().take(length.into()).collect();
+                        // SAFETY: there is room.
+                        unsafe { fill(producer.body(), bytes.len(), &mut &bytes[..]) };
+                        producer.spoil(length);
+                    }
                     1..20 => {
+                        let length = if action % 2 == 0 { length } else { length % 70 };
                         let lure = position(producer.lap.get() + 1, 8).to_le_bytes();
                         let bytes: Vec<u8> = lure.into_iter().cycle().take(length.into()).collect();
                         // SAFETY: `push` made room.
@@ -242,7 +263,14 @@ mod tests {
                         }
                     }
                     _ => {
-                        let popped = consumer.pop().unwrap().map(|(label, bytes)| (label.id, bytes.to_vec()));
+                        let fits_a_cell = |id| expected.front().is_some_and(|(next, bytes)| *next == id && (8..=INLINE).contains(&bytes.len()));
+                        let id = action % 20;
+                        let is_short = fits_a_cell(id) && consumer.peek().is_some_and(|label| label.kind == 0);
+                        let short = consumer.pop_short(0, id).map(|bytes| (id, bytes));
+                        prop_assert_eq!(short.is_some(), is_short);
+                        let whole = || consumer.pop_if(0);
+                        let any = || consumer.pop().unwrap().map(|(label, bytes)| (label.id, bytes));
+                        let popped = short.or_else(|| (action < 30).then(whole)?).or_else(any).map(|(id, bytes)| (id, bytes.to_vec()));
                         prop_assert_eq!(popped, expected.pop_front());
                         consumer.release();
                     }
