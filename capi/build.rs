@@ -9,8 +9,8 @@ fn main() {
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
 
     println!("cargo::rerun-if-changed=layout.ld");
-    println!("cargo::rerun-if-env-changed=RUCX_PLAIN_LAYOUT");
-    if std::env::var_os("RUCX_PLAIN_LAYOUT").is_none() {
+    println!("cargo::rerun-if-env-changed=PLAIN_LAYOUT");
+    if std::env::var_os("PLAIN_LAYOUT").is_none() {
         println!("cargo::rustc-cdylib-link-arg=-T{}/layout.ld", env!("CARGO_MANIFEST_DIR"));
     }
 }
