@@ -150,6 +150,42 @@ CASE(a_child_starts_afresh)
     pair_close();
 }
 
+/* Puts the worker, and not the pair's endpoint, in peer error mode. */
+static void be_careful_elsewhere(struct side *side)
+{
+    ep_close(ep_open(side->worker, worker_address(side->worker, NULL), &side->failure), 0);
+}
+
+/* The sender writes what it can before the receiver reads. With fork=1 the receiver forks first,
+ * and with careful=1 the sender is in peer error mode on another endpoint. */
+CASE(the_sender_helps)
+{
+    struct op op;
+    open_pair();
+    char *data = origin ? pattern_new(LARGE, 1) : zeroed(LARGE);
+    send_to_be_fetched(data, LARGE / 4);
+    if (origin) {
+        option_long("careful", 0) ? be_careful_elsewhere(origin) : (void)0;
+        op_start_send(&op, origin->ep, data, LARGE, 1);
+    } else {
+        await_arrival(target->worker, 1);
+        op_start_recv(&op, target->worker, data, LARGE, 1);
+        if (option_long("fork", 0)) {
+            struct peer relative = peer_fork();
+            relative.is_parent ? peer_exit() : peer_join(&relative);
+        }
+    }
+    meet_idle();
+    for (int i = 0; origin && i < 1000; i++) {
+        ucp_worker_progress(origin->worker);
+    }
+    meet_idle();
+    CHECK_OK(OP_WAIT(&op));
+    CHECK_PATTERN(data, LARGE, 1);
+    free(data);
+    pair_close();
+}
+
 /* The rest are XPMEM's. The region starts and ends within a page, and its owner is idle. */
 CASE(ordinary_memory_is_attached)
 {
@@ -199,8 +235,7 @@ CASE(nothing_is_attached)
 {
     open_pair();
     if (option_long("elsewhere", 0)) {
-        struct side *side = origin ?: target;
-        ep_close(ep_open(side->worker, worker_address(side->worker, NULL), &side->failure), 0);
+        be_careful_elsewhere(origin ?: target);
     }
     struct window window = window_open(REGISTERED, LARGE);
     char *data = pattern_new(LARGE, 1);

@@ -60,7 +60,7 @@ def labelled(way, directory, label, topics):
 @both
 def test_conformance(on_double, way):
     result = on_double(way, transport_tests(), f"conformance::{way}::")
-    assert "14 passed" in result.stdout
+    assert f"{14 if way == 'xpmem' else 13} passed" in result.stdout
     assert "skipped" not in result.output
     assert counted(result)["bytes"] > 3 * MIB
 
@@ -90,6 +90,8 @@ def test_ucp(case, way, source, name):
     [
         *labelled("xpmem", UCT, "cma", "domain rma"),
         *labelled("knem", UCT, "cma", "domain rma bad_input"),
+        ("knem", UCT / "bad_input.c", "a_stale_key_changes_nothing"),
+        ("xpmem", UCT / "bad_input.c", "too_many_registrations"),
         ("xpmem", UCT / "rma.c", "atomics"),
         ("xpmem", UCT / "am.c", "short_messages"),
     ],
@@ -97,6 +99,25 @@ def test_ucp(case, way, source, name):
 def test_uct(case, way, source, name):
     counts = counted(case(way, source, name, f"link={way}"))
     assert name != "registered_memory" or counts["made"] == counts["removed"] == 1
+    if name == "registered_memory" or (way, source.stem) == ("knem", "rma"):
+        assert counts["bytes"] or name == "a_dead_peer_is_reported"
+
+
+def test_uct_sends_messages_where_knem_refuses(case):
+    result = case("knem", UCT / "rma.c", "registered_memory", "link=knem", DOUBLE_REFUSED="0x33")
+    assert "knem refuses to copy" in result.stderr
+
+
+@both
+def test_a_fork_spoils_no_receive(case, way):
+    assert counted(case(way, OWN, "the_sender_helps", "fork=1"))["bytes"] >= 4 * MIB
+
+
+@pytest.mark.parametrize(("careful", "attachers"), [(0, 2), (1, 1)])
+def test_a_sender_in_peer_error_mode_attaches_nothing(case, careful, attachers):
+    """The receiver attaches the first message in any case."""
+    result = case("xpmem", OWN, "the_sender_helps", f"careful={careful}")
+    assert len(re.findall(" attached=[1-9]", result.stderr)) == attachers
 
 
 @both
@@ -143,6 +164,7 @@ def test_a_death_ends_requests_of_every_kind(case, way):
     counts = counted(case(way, UCP.with_name("faults") / "death.c", "killed"))
     assert not counts["attached"]
     assert counts["made"] == counts["removed"]
+    assert way == "xpmem" or counts["made"]
 
 
 @pytest.mark.parametrize(

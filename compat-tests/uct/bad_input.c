@@ -2,6 +2,8 @@
 
 #include "rig.h"
 
+#include <sys/resource.h>
+
 #define REFUSED(call) CHECK_STATUS(call, UCS_ERR_INVALID_PARAM)
 
 static int received;
@@ -146,6 +148,76 @@ CASE(accesses, self, posix, cma, tcp, rucx_only)
                      UCS_ERR_INVALID_ADDR);
     }
     CHECK_OK(uct_rkey_release(origin->component, &area.key));
+    rig_close();
+}
+
+/* It is refused, or gives the memory that it names. */
+CASE(a_key_of_another_component, cma, rucx_only)
+{
+    struct area area;
+    uct_component_h *components;
+    unsigned count;
+    rig_open(NULL);
+    area_open(&area, MIB);
+    pattern_fill(area.memory.address, MIB, 1);
+    CHECK_OK(uct_query_components(&components, &count));
+    for (unsigned i = 0; i < count; i++) {
+        uct_component_attr_t attr = {UCT_COMPONENT_ATTR_FIELD_FLAGS};
+        uct_rkey_bundle_t key;
+        void *pointer;
+        CHECK_OK(uct_component_query(components[i], &attr));
+        if (attr.flags & UCT_COMPONENT_FLAG_RKEY_PTR &&
+            uct_rkey_unpack(components[i], area.packed, &key) == UCS_OK) {
+            CHECK_OK(uct_rkey_ptr(components[i], &key, (uintptr_t)area.memory.address, &pointer));
+            CHECK_PATTERN(pointer, MIB, 1);
+            CHECK_OK(uct_rkey_release(components[i], &key));
+        }
+    }
+    uct_release_component_list(components);
+    area_close(&area);
+    rig_close();
+}
+
+/* For KNEM, which gives the next region the cookie of the last. */
+CASE(a_stale_key_changes_nothing, scripted)
+{
+    struct area old, new;
+    rig_open(NULL);
+    area_open(&old, 4096);
+    CHECK_OK(put_word(AREA_AT(old, 0)));
+    uint64_t address = (uintptr_t)old.memory.address;
+    uct_iface_mem_free(&old.memory);
+    CHECK_STATUS(put_word(address, old.key.rkey), UCS_ERR_INVALID_ADDR);
+    area_open(&new, 4096);
+    CHECK_STATUS(put_word(address, old.key.rkey), UCS_ERR_INVALID_ADDR);
+    CHECK_EQ(*(uint64_t *)new.memory.address, 0);
+    CHECK_OK(uct_rkey_release(origin->component, &old.key));
+    area_close(&new);
+    rig_close();
+}
+
+/* For XPMEM, where each takes a descriptor. Some are left for allocated memory. */
+CASE(too_many_registrations, scripted)
+{
+    enum { DESCRIPTORS = 128 };
+    uct_mem_h handles[DESCRIPTORS];
+    struct area area;
+    ucs_status_t status;
+    size_t count = 0;
+    char *data = zeroed(8);
+    CHECK_SYS(setrlimit(RLIMIT_NOFILE, &(struct rlimit){DESCRIPTORS, DESCRIPTORS}));
+    rig_open(NULL);
+    do {
+        status = uct_md_mem_reg(target->md, data, 8, UCT_MD_MEM_ACCESS_ALL, &handles[count]);
+    } while (status == UCS_OK && ++count < DESCRIPTORS);
+    CHECK_STATUS(status, UCS_ERR_EXCEEDS_LIMIT);
+    CHECK_EQ(count, DESCRIPTORS / 4);
+    area_open(&area, 8);
+    area_close(&area);
+    while (count) {
+        CHECK_OK(uct_md_mem_dereg(target->md, handles[--count]));
+    }
+    free(data);
     rig_close();
 }
 

@@ -2,7 +2,7 @@
 
 use ::ucp::{Allocation, Memory, RemoteKey, Rights};
 
-use super::{md::KEY_SIZE, *};
+use super::{catalog::Reach, md::KEY_SIZE, *};
 
 /// A handle on a new region of `md`, with the rights in `flags`.
 ///
@@ -16,8 +16,15 @@ pub unsafe fn map(md: &Md, from: Allocation, length: usize, flags: c_uint) -> Re
     };
     // SAFETY: as the caller vouches.
     let memory = unsafe { Memory::map(&md.context, from, length, rights) }?;
-    if md.component.name == ::uct::registry::KNEM.name && (rights.read || rights.write) {
-        memory.declare_to_knem()?;
+    if rights.read || rights.write {
+        if md.component.name == ::uct::registry::KNEM.name {
+            memory.declare_to_knem()?;
+        } else if md.component.reach == Reach::Borrowed && !memory.is_shared() {
+            return Err(Status::EXCEEDS_LIMIT.because(
+                "xpmem cannot share the memory: regions take their share of RLIMIT_NOFILE \
+                 (ulimit -n), or the module refused it",
+            ));
+        }
     }
     Ok(Box::new(memory))
 }

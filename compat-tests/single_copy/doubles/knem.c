@@ -1,6 +1,8 @@
 /* A strict double of /dev/knem, for the synchronous commands of knem_io.h. It copies by
- * cross-memory attach, and so pins nothing. DOUBLE_ABI and DOUBLE_FORCED_FLAGS set what the driver
- * says of itself, and DOUBLE_REFUSED the number of a command that fails with EPERM. */
+ * cross-memory attach, and so pins nothing. Like the driver it reuses cookies at once, and it loses
+ * writes to a region whose owner has forked, as if the owner had stored to every page since.
+ * DOUBLE_ABI and DOUBLE_FORCED_FLAGS set what the driver says of itself, and DOUBLE_REFUSED the
+ * number of a command that fails with EPERM. */
 #include "ledger.h"
 
 #include <errno.h>
@@ -10,6 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
@@ -51,16 +54,19 @@ static int get_info(struct knem_cmd_info *info)
 
 static int create_region(struct knem_cmd_create_region *create)
 {
-    const struct knem_cmd_param_iovec *buffer = (void *)create->iovec_array;
-    REQUIRE(create->iovec_nr == 1 && buffer->len, "the double takes one segment with bytes in it");
+    REQUIRE(create->iovec_nr == 1 || create->iovec_nr == 2, "the double takes one or two segments");
+    const struct knem_cmd_param_iovec *head = (void *)create->iovec_array;
+    const struct knem_cmd_param_iovec *buffer = head + create->iovec_nr - 1;
+    REQUIRE(head->len && buffer->len, "a segment is empty");
     REQUIRE(!create->flags, "a region is open to other users, or for a single use");
     REQUIRE(create->protection && !(create->protection & ~(PROT_READ | PROT_WRITE)), "bad rights");
     uint64_t skew = buffer->base % getpagesize();
     if (msync((void *)(buffer->base - skew), buffer->len + skew, MS_ASYNC)) {
         return refuse(EFAULT);
     }
-    create->cookie = ledger_add(
-        (struct entry){.base = buffer->base, .size = buffer->len, .rights = create->protection});
+    struct entry region = {buffer->base, buffer->len, create->protection, .head = head->base,
+                           .head_size = head == buffer ? 0 : head->len};
+    create->cookie = ledger_add(region, true);
     return 0;
 }
 
@@ -72,15 +78,24 @@ static int inline_copy(struct knem_cmd_inline_copy *copy)
     if (!ledger_find(copy->remote_cookie, &region)) {
         return refuse(EINVAL);
     }
-    REQUIRE(region.rights & (copy->write ? PROT_WRITE : PROT_READ), "the region forbids the copy");
-    /* The driver would stop at the end, and report success. */
-    REQUIRE(copy->remote_offset <= region.size && buffer->len <= region.size - copy->remote_offset,
-            "the copy passes the region's end");
+    if (!(region.rights & (copy->write ? PROT_WRITE : PROT_READ))) {
+        return refuse(EACCES);
+    }
+    copy->current_status = KNEM_STATUS_SUCCESS;
+    if (copy->write && ledger_has_forked(copy->remote_cookie, &region)) {
+        return 0;
+    }
+    /* The driver stops at the region's end, and reports success. */
+    uint64_t in_head = MIN(copy->remote_offset, region.head_size);
+    uint64_t in_rest = MIN(copy->remote_offset - in_head, region.size);
     struct iovec local = {(void *)buffer->base, buffer->len};
-    struct iovec remote = {(void *)(region.base + copy->remote_offset), buffer->len};
+    struct iovec remote[] = {{(void *)(region.head + in_head), region.head_size - in_head},
+                             {(void *)(region.base + in_rest), region.size - in_rest}};
     ssize_t copied = (copy->write ? process_vm_writev : process_vm_readv)(
-        owner_of(copy->remote_cookie), &local, 1, &remote, 1, 0);
-    copy->current_status = copied == buffer->len ? KNEM_STATUS_SUCCESS : KNEM_STATUS_FAILED;
+        owner_of(copy->remote_cookie), &local, 1, remote, 2, 0);
+    if (copied != MIN(buffer->len, remote[0].iov_len + remote[1].iov_len)) {
+        copy->current_status = KNEM_STATUS_FAILED;
+    }
     counts.bytes += copied > 0 ? copied : 0;
     return 0;
 }

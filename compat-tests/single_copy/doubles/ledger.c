@@ -12,7 +12,9 @@
 enum { LEDGER = 700 };
 
 struct counts counts;
-static _Atomic uint64_t last_number;
+static uint64_t last_number;
+static _Atomic uint64_t forks;
+static pthread_mutex_t numbering = PTHREAD_MUTEX_INITIALIZER;
 
 void misuse(const char *function, const char *what)
 {
@@ -46,12 +48,6 @@ static void start_afresh(void)
     counts = (struct counts){0};
 }
 
-__attribute__((constructor)) static void start(void)
-{
-    start_afresh();
-    pthread_atfork(NULL, NULL, start_afresh);
-}
-
 __attribute__((destructor)) static void report(void)
 {
     if (counts.made || counts.attached || counts.bytes) {
@@ -70,10 +66,34 @@ static void store(uint64_t id, struct entry entry)
     REQUIRE(pwrite(LEDGER, &entry, sizeof(entry), place_of(id)) == sizeof(entry), "no ledger");
 }
 
-uint64_t ledger_add(struct entry entry)
+/* The entry with number zero holds the count. */
+static void count_fork(void)
 {
-    uint64_t id = ++last_number << 32 | getpid();
+    store(0, (struct entry){.size = 1, .forks = ++forks});
+}
+
+__attribute__((constructor)) static void start(void)
+{
+    start_afresh();
+    pthread_atfork(NULL, count_fork, start_afresh);
+}
+
+bool ledger_has_forked(uint64_t id, const struct entry *entry)
+{
+    struct entry count;
+    return ledger_find(owner_of(id), &count) && count.forks != entry->forks;
+}
+
+uint64_t ledger_add(struct entry entry, bool reuses)
+{
+    pthread_mutex_lock(&numbering);
+    uint64_t id = (reuses ? 1 : ++last_number) << 32 | getpid();
+    for (struct entry old; pread(LEDGER, &old, sizeof(old), place_of(id)) > 0 && old.size;) {
+        id += 1ul << 32;
+    }
+    entry.forks = forks;
     store(id, entry);
+    pthread_mutex_unlock(&numbering);
     counts.made++;
     return id;
 }

@@ -13,11 +13,16 @@ struct entry {
     /* XPMEM: the owner's heap, and its descriptor of the heap's file. */
     uint64_t heap;
     int heap_file;
+    /* KNEM: a segment before that at `base`, and the owner's forks before it was declared. */
+    uint64_t head, head_size, forks;
 };
 
-uint64_t ledger_add(struct entry entry);
+/* With `reuses` the number is the lowest free one, and else a new one. */
+uint64_t ledger_add(struct entry entry, bool reuses);
 /* False if the entry was removed, or its owner has died. */
 bool ledger_find(uint64_t id, struct entry *entry);
+/* Whether the owner has forked since it made the entry. */
+bool ledger_has_forked(uint64_t id, const struct entry *entry);
 /* The id must be a live one of this process. */
 void ledger_remove(uint64_t id);
 static inline int owner_of(uint64_t id)

@@ -18,6 +18,7 @@
 #include <sys/param.h>
 #include <sys/sendfile.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <unistd.h>
 #include <xpmem.h>
 
@@ -41,6 +42,12 @@ static struct attachment {
     char *base;
     size_t size;
 } attachments[MOST];
+
+/* The owners whose memory is still there, each with a thread that waits for its end. */
+static struct owner {
+    _Atomic int pid;
+    int pidfd, file;
+} owners[MOST];
 
 static int file_of(size_t size)
 {
@@ -94,6 +101,7 @@ static void in_child(void)
 {
     close(heap_file);
     map_at(heap, HEAP, heap_file = childs_file, 0);
+    memset(owners, 0, sizeof(owners));
     memset(permits, 0, sizeof(permits));
     memset(attachments, 0, sizeof(attachments));
 }
@@ -127,7 +135,8 @@ xpmem_segid_t xpmem_make(void *address, size_t size, int permit_type, void *mode
     REQUIRE(permit_type == XPMEM_PERMIT_MODE && (uintptr_t)mode == 0600, "not for the user alone");
     size = size == XPMEM_MAXADDR_SIZE ? (1ul << 48) - base : size;
     REQUIRE(size && base % page == 0 && size % page == 0, "a segment is not whole pages");
-    return ledger_add((struct entry){base, size, .heap = (uintptr_t)heap, .heap_file = heap_file});
+    struct entry segment = {base, size, .heap = (uintptr_t)heap, .heap_file = heap_file};
+    return ledger_add(segment, false);
 }
 
 int xpmem_remove(xpmem_segid_t segment)
@@ -149,10 +158,6 @@ static void count_touched(const struct attachment *one)
     close(map);
 }
 
-struct owner {
-    int pid, pidfd, file;
-};
-
 /* Takes a dead owner's memory away. */
 static void *mourn(void *argument)
 {
@@ -169,8 +174,20 @@ static void *mourn(void *argument)
     pthread_mutex_unlock(&lock);
     close(owner->file);
     close(owner->pidfd);
-    free(owner);
+    owner->pid = 0;
     return NULL;
+}
+
+/* The module takes it away before the owner's parent learns of the death. */
+pid_t waitpid(pid_t pid, int *status, int options)
+{
+    pid_t ended = wait4(pid, status, options, NULL);
+    for (struct owner *owner = owners; owner < owners + MOST; owner++) {
+        while (ended > 0 && !(options & (WUNTRACED | WCONTINUED)) && owner->pid == ended) {
+            usleep(1000);
+        }
+    }
+    return ended;
 }
 
 static struct permit *permit_of(xpmem_apid_t id)
@@ -198,8 +215,12 @@ xpmem_apid_t xpmem_get(xpmem_segid_t segment, int flags, int permit_type, void *
         close(pidfd);
         return refuse(ENOENT);
     }
-    struct owner *owner = malloc(sizeof(*owner));
-    *owner = (struct owner){owner_of(segment), pidfd, file};
+    struct owner *owner = owners;
+    while (!__sync_bool_compare_and_swap((int *)&owner->pid, 0, owner_of(segment))) {
+        REQUIRE(++owner < owners + MOST, "too many permits");
+    }
+    owner->pidfd = pidfd;
+    owner->file = file;
     REQUIRE(!pthread_create(&thread, NULL, mourn, owner), "no thread");
     pthread_detach(thread);
     xpmem_apid_t id = ++last_number << 32 | getpid();

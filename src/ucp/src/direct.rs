@@ -1,8 +1,14 @@
 //! What a user needs who does its own queueing on a worker with one transport, as the C interface
 //! of UCT does.
 
+use std::io::ErrorKind::ConnectionReset;
+
 use ucs::{Error, Result, Status};
-use uct::{Lane, sm::Far};
+use uct::{
+    Lane,
+    registry::KNEM,
+    sm::{Far, Grant},
+};
 
 use crate::{
     Address, Endpoint, Handle, RemoteKey, Rights, Worker,
@@ -101,14 +107,31 @@ impl Endpoint {
         (address, key): (u64, &RemoteKey),
         writes: bool,
     ) -> Result<bool> {
-        let far = Far { address: key.description.extent.base, grant: key.description.grant };
-        let place = (far, address as usize - far.address);
-        let copied =
-            self.worker().with(|state| match &state.core.links.get(self.link.get())?.lane {
-                // SAFETY: as the caller vouches.
-                Some(Lane::Sm(lane)) => unsafe { lane.copy(local, place, length, writes) },
-                _ => None,
-            });
+        const LABEL: usize = size_of::<u64>();
+        let (description, mut is_stale) = (&key.description, false);
+        // A region of KNEM's starts with its key, since its cookie may be another's by now.
+        let label = if let Grant::Knem(_) = description.grant { LABEL } else { 0 };
+        let far =
+            Far { address: description.extent.base.wrapping_sub(label), grant: description.grant };
+        let place = (far, (address as usize).wrapping_sub(far.address));
+        let copied = self.worker().with(|state| {
+            let Some(Lane::Sm(lane)) = &state.core.links.get(self.link.get())?.lane else {
+                return None;
+            };
+            if label > 0 && lane.copier().is_some_and(|tl| tl.id == KNEM.id) {
+                let mut found = !description.key;
+                // SAFETY: the word is writable.
+                match unsafe { lane.copy((&raw mut found).cast(), (far, 0), LABEL, false) }? {
+                    Err(error) if error.kind() == ConnectionReset => return Some(Err(error)),
+                    _ => is_stale = found != description.key,
+                }
+            }
+            // SAFETY: as the caller vouches.
+            if is_stale { None } else { unsafe { lane.copy(local, place, length, writes) } }
+        });
+        if is_stale {
+            return Err(refusal(key, Status::INVALID_ADDR, address, length));
+        }
         copied.transpose().map(|done| done.is_some()).map_err(|error| {
             Error::os(format_args!("copying {length} bytes at the peer's {address:#x}"), error)
         })

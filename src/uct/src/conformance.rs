@@ -58,7 +58,7 @@ suite!(dc, Dc, both_ends_send loss_follows_the_last_message
 suite!(xpmem, Xpmem, both_ends_send loss_follows_the_last_message an_offer_is_cancelled_or_taken
     an_offer_is_pulled a_pull_is_helped a_withdrawn_offer_fails);
 suite!(knem, Knem, both_ends_send loss_follows_the_last_message an_offer_is_cancelled_or_taken
-    an_offer_is_pulled a_pull_is_helped a_withdrawn_offer_fails);
+    an_offer_is_pulled a_withdrawn_offer_fails);
 suite!(tcp4, Tcp4, both_ends_send loss_follows_the_last_message);
 suite!(tcp6, Tcp6, both_ends_send loss_follows_the_last_message);
 suite!(ud, Ud, both_ends_send loss_follows_the_last_message);

@@ -142,7 +142,8 @@ impl RemoteKey {
                 state: (&own.state).into(),
                 _holder: own,
             }),
-            _ if matches!(description.grant, Grant::Xpmem(_)) => None,
+            // Only the first page of its file would be mapped.
+            _ if description.grant != Grant::None => None,
             // Atomics rely on the mapping being aligned as the owner's is.
             _ if !description.extent.base.is_multiple_of(page_size()) => None,
             _ => context.regions.attach(&description).map(|mapping| Window {

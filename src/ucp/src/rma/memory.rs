@@ -46,8 +46,8 @@ pub(crate) struct Regions {
     table: Table,
     /// Opened when the first key of an allocated region is packed.
     depot: Mutex<Option<(Generation, Depot)>>,
-    /// The peers' regions that are mapped here, so that many keys share one mapping.
-    attached: Mutex<FxHashMap<u64, Weak<Mapping>>>,
+    /// The peers' regions that are mapped here, by key and length, so that many keys share one.
+    attached: Mutex<FxHashMap<(u64, usize), Weak<Mapping>>>,
 }
 
 impl Regions {
@@ -90,12 +90,13 @@ impl Regions {
     pub(super) fn attach(&self, description: &Description) -> Option<Arc<Mapping>> {
         let (_, depot) =
             description.depot.filter(|(machine, _)| self.shares && host::may_be_local(*machine))?;
-        if let Some(mapping) = lock(&self.attached).get(&description.key).and_then(Weak::upgrade) {
-            return Some(mapping);
-        }
         let is_elsewhere = description.on_gpu || description.grant != Grant::None;
         let length = if is_elsewhere { 0 } else { description.extent.length };
         let length = length.checked_add(page_size())?;
+        let name = (description.key, length);
+        if let Some(mapping) = lock(&self.attached).get(&name).and_then(Weak::upgrade) {
+            return Some(mapping);
+        }
         let fetched = Depot::fetch(depot, description.key, &self.settings.shm_dirs);
         let mapping = fetched.and_then(|file| {
             file.map(|file| Mapping::shared(file, 0..length, Placement::ANYWHERE)).transpose()
@@ -110,7 +111,7 @@ impl Regions {
         if attached.len() == attached.capacity() {
             attached.retain(|_, mapping| mapping.strong_count() > 0);
         }
-        attached.insert(description.key, Arc::downgrade(&mapping));
+        attached.insert(name, Arc::downgrade(&mapping));
         Some(mapping)
     }
 
@@ -125,6 +126,12 @@ impl Regions {
     fn lend(&self, Extent { base, length, rights }: Extent) -> Option<(Loan, Pages)> {
         (self.attaches && (rights.read || rights.write)).then_some(())?;
         let warn = |error: &_| ucs::warn_once!("local peers cannot attach mapped memory: {error}");
+        // Allocated regions have no other way to be shared, so some descriptors are left to them.
+        if FILES.load(Relaxed) >= host::descriptor_limit() / 4 {
+            let cause = "regions already take a quarter of RLIMIT_NOFILE (ulimit -n)";
+            warn(&Status::EXCEEDS_LIMIT.because(cause));
+            return None;
+        }
         let segment = XpmemSegment::of(base, length).inspect_err(warn).ok()?;
         Some((Loan::Xpmem(segment), self.publish(&[])?))
     }
@@ -247,7 +254,7 @@ impl Memory {
         let Origin::Own(region) = &self.origin else { return Ok(()) };
         let Extent { base, length, rights } = region.extent;
         // SAFETY: whoever mapped the memory vouched for this, and dropping takes the loan back.
-        let declared = unsafe { KnemRegion::new(base, length, rights.read, rights.write) }?;
+        let declared = unsafe { KnemRegion::new(Some(&region.key), base, length, rights.write) }?;
         *lock(&region.loan) = Some(Loan::Knem(declared));
         Ok(())
     }

@@ -262,6 +262,11 @@ impl Core {
                     _ => None,
                 }
             });
+            let offers = offers.inspect(|(offer, _)| {
+                if self.careful {
+                    offer.distrust();
+                }
+            });
             if Offer::help(offers) {
                 return true;
             }

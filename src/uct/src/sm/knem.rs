@@ -1,12 +1,14 @@
 //! The `knem` transport: copying through the KNEM driver, as its `knem_io.h` describes.
 //!
 //! The owner of a buffer declares it as a region, which pins its pages, and the peer copies with
-//! the region's cookie. The driver admits only the owner's user.
+//! the region's cookie. The driver admits only the owner's user, and gives the next region the
+//! cookie of one that has ended.
 
 use std::{
     ffi::CStr,
     io,
     os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd, RawFd},
+    ptr,
 };
 
 use ucs::{
@@ -127,15 +129,25 @@ pub struct Region {
 }
 
 impl Region {
+    /// With a `label`, the region is that word and then the buffer. A peer that reads it knows
+    /// whether its cookie still means this region.
+    ///
     /// # Safety
-    /// Peers may read and write the buffer as the arguments say, until the region is dropped.
-    pub unsafe fn new(address: usize, length: usize, read: bool, write: bool) -> Result<Self> {
-        let (device, buffer) = (device()?, Iovec { base: address as u64, len: length as u64 });
-        let right = |given, bit| if given { bit as u32 } else { 0 };
+    /// Peers may read both, and with `write` write the buffer, until the region is dropped.
+    pub unsafe fn new(
+        label: Option<&u64>,
+        address: usize,
+        length: usize,
+        write: bool,
+    ) -> Result<Self> {
+        let word = label.map_or(0, |label| ptr::from_ref(label).expose_provenance());
+        let parts = [(word, size_of::<u64>()), (address, length)]
+            .map(|(base, len)| Iovec { base: base as u64, len: len as u64 });
+        let (device, parts) = (device()?, &parts[usize::from(label.is_none())..]);
         let mut create = CreateRegion {
-            iovec_array: (&raw const buffer).expose_provenance() as u64,
-            iovec_nr: 1,
-            protection: right(read, libc::PROT_READ) | right(write, libc::PROT_WRITE),
+            iovec_array: parts.as_ptr().expose_provenance() as u64,
+            iovec_nr: parts.len() as u32,
+            protection: (libc::PROT_READ | if write { libc::PROT_WRITE } else { 0 }) as u32,
             ..Default::default()
         };
         // SAFETY: as the caller vouches.
@@ -159,12 +171,12 @@ impl Drop for Region {
     }
 }
 
-/// False if it failed.
+/// False if this copy failed, and an error if the driver would refuse any from that peer.
 ///
 /// # Safety
 /// The local bytes are readable if it `writes`, and else writable. The driver checks the others.
-pub(super) unsafe fn copy(cookie: u64, range: &Range, writes: bool) -> bool {
-    let Ok(device) = device() else { return false };
+pub(super) unsafe fn copy(cookie: u64, range: &Range, writes: bool) -> Result<bool> {
+    let device = device()?;
     let local = Iovec { base: range.local.expose_provenance() as u64, len: range.length as u64 };
     let mut copy = InlineCopy {
         local_iovec_array: (&raw const local).expose_provenance() as u64,
@@ -175,14 +187,14 @@ pub(super) unsafe fn copy(cookie: u64, range: &Range, writes: bool) -> bool {
         ..Default::default()
     };
     // SAFETY: as the caller vouches, and with no flag the copy ends within the call.
-    let started = unsafe { command(device, INLINE_COPY, &mut copy) };
-    // A region that was withdrawn, or whose owner has died, needs no advice.
-    if let Err(error) = &started
-        && error.raw_os_error() != Some(libc::EINVAL)
-    {
-        ucs::warn_once!("knem refuses to copy, so large local messages go another way: {error}");
+    let Err(error) = (unsafe { command(device, INLINE_COPY, &mut copy) }) else {
+        return Ok(copy.current_status == STATUS_SUCCESS);
+    };
+    match error.raw_os_error() {
+        // The first two are for a region that has ended, whose cookie is free or another's.
+        Some(libc::EINVAL | libc::EACCES | libc::EFAULT | libc::ENOMEM) => Ok(false),
+        _ => Err(Error::os("knem refuses to copy", error)),
     }
-    started.is_ok() && copy.current_status == STATUS_SUCCESS
 }
 
 #[cfg(all(test, not(loom)))]

@@ -9,7 +9,10 @@ use std::{
     io,
     os::fd::OwnedFd,
     ptr,
-    sync::Mutex,
+    sync::{
+        Mutex, OnceLock,
+        atomic::{AtomicPtr, Ordering::*},
+    },
 };
 
 use ucs::{
@@ -32,7 +35,7 @@ pub(super) struct Ways {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Grant {
     None,
-    /// The cookie of a region that starts where the buffer does.
+    /// The cookie of a region that starts at the address that goes with it.
     Knem(u64),
     /// The id of a segment. That of a message starts at address zero, and that of a
     /// [`Segment::of`](xpmem::Segment::of) at its first page.
@@ -158,26 +161,28 @@ impl Remote {
         self.process.as_ref()?.pidfd()
     }
 
-    /// Lets the peer read a buffer, or with `writes` write it, before it is told the address. A
-    /// region must last as long as the grant is to.
+    /// Lets the peer write a buffer, before it is told the address.
+    ///
+    /// Never by KNEM: after a `fork` a store moves this process to a copy of the page, and the
+    /// peer would go on writing the one that the driver has pinned.
+    pub fn lend_for_writing(&self) -> Grant {
+        self.process.iter().for_each(cma::Process::admit);
+        let segment = self.ways.get().xpmem.then(xpmem::whole_process);
+        let segment =
+            segment.and_then(|made| made.inspect_err(|error| self.give_up_xpmem(error)).ok());
+        segment.map_or(Grant::None, Grant::Xpmem)
+    }
+
+    /// Lets the peer read a buffer likewise. A region must last as long as the grant is to.
     ///
     /// # Safety
-    /// The buffer allows that for as long.
-    pub unsafe fn lend(
-        &self,
-        address: *const u8,
-        length: usize,
-        writes: bool,
-    ) -> (Grant, Option<knem::Region>) {
-        self.process.iter().for_each(cma::Process::admit);
-        if self.ways.get().xpmem {
-            match xpmem::whole_process() {
-                Ok(segment) => return (Grant::Xpmem(segment), None),
-                Err(error) => self.give_up_xpmem(&error),
-            }
+    /// The buffer is readable for as long.
+    pub unsafe fn lend(&self, address: *const u8, length: usize) -> (Grant, Option<knem::Region>) {
+        if let grant @ Grant::Xpmem(_) = self.lend_for_writing() {
+            return (grant, None);
         }
         // SAFETY: as the caller vouches.
-        let declare = || unsafe { knem::Region::new(address.addr(), length, !writes, writes) };
+        let declare = || unsafe { knem::Region::new(None, address.addr(), length, false) };
         let region = self.ways.get().knem.then(declare);
         let region = region.and_then(|made| made.inspect_err(warn_of_detour).ok());
         (region.as_ref().map_or(Grant::None, knem::Region::grant), region)
@@ -187,6 +192,12 @@ impl Remote {
     fn give_up_xpmem(&self, error: &ucs::Error) {
         ucs::warn_once!("large local messages go without xpmem: {error}");
         self.distrust();
+    }
+
+    #[cold]
+    fn give_up_knem(&self, error: &ucs::Error) {
+        ucs::warn_once!("large local transfers go another way: {error}");
+        self.ways.set(Ways { knem: false, ..self.ways.get() });
     }
 
     /// Copies to the peer if it `writes`, and else from it.
@@ -212,10 +223,11 @@ impl Remote {
     #[inline]
     unsafe fn copy_granted(&self, range: &Range, writes: bool) -> bool {
         match range.far.grant {
-            // SAFETY: as the caller vouches.
-            Grant::Knem(cookie) if self.ways.get().knem => unsafe {
-                knem::copy(cookie, range, writes)
-            },
+            Grant::Knem(cookie) if self.ways.get().knem => {
+                // SAFETY: as the caller vouches.
+                let copied = unsafe { knem::copy(cookie, range, writes) };
+                copied.inspect_err(|error| self.give_up_knem(error)).unwrap_or(false)
+            }
             Grant::Xpmem(segment) if self.ways.get().xpmem => {
                 let open = || xpmem::Space::open(segment).map(Box::new);
                 let space = self
@@ -280,19 +292,65 @@ pub(super) fn exists(device: &CStr) -> bool {
     unsafe { libc::access(device.as_ptr(), libc::F_OK) == 0 }
 }
 
-/// A handle that a process makes once and keeps, and that a forked child must make anew.
-pub(super) struct PerProcess<T>(Mutex<Option<(Generation, T)>>);
+/// A handle that a process makes once and keeps, and that a forked child must make anew. The child
+/// takes no lock of its parent's, which another thread may have held at the fork.
+pub(super) struct PerProcess<T>(AtomicPtr<Place<T>>);
 
-impl<T: Copy> PerProcess<T> {
+struct Place<T> {
+    generation: Generation,
+    making: Mutex<()>,
+    handle: OnceLock<T>,
+}
+
+impl<T: Copy + Send + Sync> PerProcess<T> {
     pub const fn new() -> Self {
-        Self(Mutex::new(None))
+        Self(AtomicPtr::new(ptr::null_mut()))
+    }
+
+    fn place(&self) -> &Place<T> {
+        loop {
+            let seen = self.0.load(Acquire);
+            // SAFETY: places are never freed.
+            match unsafe { seen.as_ref() } {
+                Some(place) if !place.generation.is_inherited() => return place,
+                _ => {
+                    let (making, handle) = Default::default();
+                    let new = Box::new(Place { generation: Generation::current(), making, handle });
+                    _ = self.0.compare_exchange(seen, Box::into_raw(new), Release, Relaxed);
+                }
+            }
+        }
     }
 
     pub fn get(&self, make: impl FnOnce() -> Result<T>) -> Result<T> {
-        let mut held = lock(&self.0);
-        match *held {
-            Some((generation, handle)) if !generation.is_inherited() => Ok(handle),
-            _ => Ok(held.insert((Generation::current(), make()?)).1),
+        let Place { making, handle, .. } = self.place();
+        let _turn = handle.get().is_none().then(|| lock(making));
+        match handle.get() {
+            Some(handle) => Ok(*handle),
+            None => make().map(|made| *handle.get_or_init(|| made)),
         }
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_child_forked_while_the_handle_is_made_makes_its_own() {
+        let (handle, mut status) = (PerProcess::new(), -1);
+        // SAFETY: the child only allocates, which glibc allows, and then ends.
+        let fork = || unsafe {
+            match libc::fork() {
+                0 => {
+                    libc::alarm(30);
+                    libc::_exit(handle.get(|| Ok(0)).unwrap_or(1))
+                }
+                child => libc::waitpid(child, &raw mut status, 0),
+            };
+            Ok(7)
+        };
+        assert_eq!(handle.get(fork).ok(), Some(7));
+        assert_eq!((status, handle.get(|| Ok(8)).ok()), (0, Some(7)));
     }
 }

@@ -47,7 +47,7 @@ impl Offer {
         };
         let index = channel.free_slots.borrow_mut().pop().or_else(fresh)?;
         // SAFETY: as the caller vouches, and the region goes when the offer is withdrawn.
-        let lend = |address| unsafe { channel.remote.lend(address, length, false) };
+        let lend = |address| unsafe { channel.remote.lend(address, length) };
         let (grant, region) = address.map_or((Grant::None, None), lend);
         let offer =
             Self { channel: channel.clone(), index, address, region, extent, withdrawn: false };
@@ -91,6 +91,11 @@ impl Offer {
         // The user's next writes to the buffer must not show before this.
         fence(Release);
         self.region = None;
+    }
+
+    /// From now on only the kernel copies to this receiver, whose death then cannot hurt.
+    pub fn distrust(&self) {
+        self.channel.remote.distrust();
     }
 
     /// Claims every page, for a write by other means. `None` if the receiver has claimed any.
@@ -207,16 +212,7 @@ impl Claim {
         let (extent, failure, target) =
             (Extent::new(length)?, Some(Step::Denied), std::ptr::null_mut());
         let source = Far { address: 0, grant: Grant::None };
-        Some(Pull {
-            claim: self,
-            source,
-            target,
-            _region: None,
-            extent,
-            helped: true,
-            claimed: 0,
-            failure,
-        })
+        Some(Pull { claim: self, source, target, extent, helped: true, claimed: 0, failure })
     }
 
     /// Begins to copy the `length` bytes at the sender's `source`, unless that is known to fail.
@@ -235,22 +231,10 @@ impl Claim {
         let extent = Extent::new(length).filter(|_| remote.reaches(source.grant, false))?;
         let helped =
             helped && extent.pages > MIN_CLAIM && self.channel.sides.0 != self.channel.sides.1;
-        let region = helped.then(|| {
-            // SAFETY: as the caller vouches, and the region goes with the pull.
-            let (grant, region) = unsafe { remote.lend(target, length, true) };
-            self.slot().target.set(grant);
-            region
-        });
-        Some(Pull {
-            claim: self,
-            source,
-            target,
-            _region: region.flatten(),
-            extent,
-            helped,
-            claimed: 0,
-            failure: None,
-        })
+        if helped {
+            self.slot().target.set(remote.lend_for_writing());
+        }
+        Some(Pull { claim: self, source, target, extent, helped, claimed: 0, failure: None })
     }
 }
 
@@ -272,7 +256,6 @@ pub struct Pull {
     claim: Claim,
     source: Far,
     target: *mut u8,
-    _region: Option<knem::Region>,
     extent: Extent,
     helped: bool,
     /// The pages that this side has claimed.

@@ -19,9 +19,9 @@ use super::remote::{Grant, PerProcess, Range, exists, warn_of_detour};
 use crate::{Ifaces, registry::Device};
 
 /// Messages are copied through attachments of this size and alignment. One costs address space,
-/// and page tables for what was touched.
+/// and pins the pages that were touched.
 const CHUNK: usize = 64 << 20;
-/// How many of them are kept for one peer.
+/// How many of them are kept for one connection.
 const CHUNKS: usize = 32;
 
 fn library() -> Result<&'static Library> {
