@@ -331,6 +331,64 @@ CASE(flushed_sends_outlive_the_sender, rc, soak)
     }
 }
 
+/* The origin announces a message, loses its end, and reuses the buffer. No probe tells the target. */
+static void lose_the_origins_end(bool peer_errors)
+{
+    static char data[MIB];
+    struct op send;
+    setenv("UCX_KEEPALIVE_INTERVAL", "inf", 1);
+    pair_open_with(
+        (struct pair_setup){.context.features = ALL_FEATURES, .peer_errors = peer_errors});
+    pair_warm_up();
+    stale = window_open(REGISTERED, 4 * KIB);
+    if (origin) {
+        op_start_send(&send, origin->ep, data, MIB, 1);
+    }
+    put_to_unmapped_memory();
+    if (origin) {
+        CHECK(OP_WAIT(&send) != UCS_OK);
+        memset(data, 1, MIB);
+    }
+    meet();
+}
+
+CASE(lost_senders_buffer_is_not_received)
+{
+    lose_the_origins_end(false);
+    if (target) {
+        struct op receive;
+        op_start_recv(&receive, target->worker, zeroed(MIB), MIB, 1);
+        CHECK(OP_WAIT(&receive) != UCS_OK);
+    }
+    meet();
+}
+
+static void flush_to_a_lost_end(bool whole_worker)
+{
+    lose_the_origins_end(true);
+    if (target) {
+        send_pattern(target->ep, 8, 2);
+        /* The origin's adapter acknowledges it meanwhile. */
+        for (int round = 0; round < 20; round++) {
+            ucp_worker_progress(target->worker);
+            usleep(500);
+        }
+        CHECK((whole_worker ? WAIT(ucp_worker_flush_nbx(target->worker, NO_PARAM))
+                            : ep_flush(target->ep)) != UCS_OK);
+    }
+    meet();
+}
+
+CASE(flush_to_a_lost_end_fails)
+{
+    flush_to_a_lost_end(false);
+}
+
+CASE(worker_flush_to_a_lost_end_fails)
+{
+    flush_to_a_lost_end(true);
+}
+
 CASE(transport_is_named)
 {
     pair_open(UCP_FEATURE_TAG);

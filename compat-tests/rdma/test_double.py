@@ -114,13 +114,26 @@ def test_queue_pairs_do_not_grow_with_peers(double, jobs, peers):
     assert counters["timeouts"] == peers // 25
 
 
+def test_initiators_that_cannot_be_made_are_not_asked_for_at_each_turn(double, jobs):
+    job = jobs.rust(DC, "a_crowd_is_served_while_some_of_it_dies")
+    assert_all_passed(double.run(job, TEST_DC_PEERS=25, TEST_MOST_INITIATORS=2), 1)
+    # At first and after the one death, each time before and after the caches are emptied.
+    assert 0 < double.counters()["refusals"] <= 4
+
+
+def test_crossing_closes_cost_no_initiator(double, jobs):
+    assert_all_passed(double.run(jobs.rust(DC, "closes_may_cross")), 1)
+    counters = double.counters()
+    assert counters["initiators"] == counters["targets"]
+
+
 #: Each with the counters that must show its traffic.
 CASES = {
     "tag_random": {"both_directions": "sends reads"},
     "rma": {
         "contiguous": "writes reads",
         "worker_flush": "",
-        "fence_orders_gets_and_puts": "reads",
+        "fence_orders_gets_and_puts": "reads fences",
     },
     "atomic": {"every_operation": "atomics"},
     "wakeup": {"sender_sleeps_on_a_full_path": "sends"},
@@ -129,6 +142,9 @@ CASES = {
         "dead_peer_fails_its_endpoint": "",
         "queue_pair_error_fails_both_ends": "",
         "flushed_sends_outlive_the_sender": "sends",
+        "lost_senders_buffer_is_not_received": "reads",
+        "flush_to_a_lost_end_fails": "sends",
+        "worker_flush_to_a_lost_end_fails": "sends",
     },
 }
 
@@ -194,6 +210,20 @@ def test_dc_is_chosen_by_name_where_both_ends_have_it(double, jobs, tls, device,
     assert f"uses {chosen}" in result.stdout
     assert "WARN" not in result.output
     assert (double.counters()["dc_sends"] > 0) == (chosen == "dc_mlx5")
+
+
+@pytest.mark.parametrize(
+    ("peer_device", "env"),
+    [
+        pytest.param(WITHOUT_DC, {}, id="peer_lacks_dc"),
+        pytest.param(FABRIC.ports[1], {"TEST_SMALL_MTU": 1}, id="mtus_differ"),
+        pytest.param(FABRIC.ports[1], {"TEST_MOST_INITIATORS": 0}, id="no_memory_for_an_initiator"),
+    ],
+)
+def test_rc_takes_over(double, jobs, peer_device, env):
+    jobs = replace(jobs, fabric=Fabric((FABRIC.ports[0], peer_device), None))
+    job = jobs.case(DC, HERE / "adapter.c", "transport_is_named")
+    assert "uses rc_verbs" in double.run(job, **env).stdout
 
 
 def test_tools_show_it(double):

@@ -93,6 +93,7 @@ static int wr_complete(struct ibv_qp_ex *qp)
     LOCKED;
     struct pair *pair = PAIR(qp);
     REQUIRE(pair->draft && pair->has_data && pair->draft->route, "a request is unfinished");
+    fabric->counters.dc_fences += !!(pair->draft->wr.send_flags & IBV_SEND_FENCE);
     adapter_take(pair, pair->draft);
     pair->draft = NULL;
     pair->is_started = false;
@@ -125,7 +126,6 @@ static void become_initiator(struct pair *pair, uint64_t operations)
     pair->dv.wr_set_dc_addr = wr_set_dc_addr;
     uint64_t *most = &fabric->counters.most_initiators_on_a_queue;
     *most += ++OBJECT(pair->cq)->initiators > *most;
-    fabric->counters.initiators++;
 }
 
 struct ibv_qp *mlx5dv_create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *init,
@@ -143,6 +143,14 @@ struct ibv_qp *mlx5dv_create_qp(struct ibv_context *context, struct ibv_qp_init_
     REQUIRE(is_target ? !!init->srq : !init->cap.max_recv_wr, "only a target receives, by an SRQ");
     if (lid_of(context) > WITH_DC) {
         errno = EOPNOTSUPP;
+        return NULL;
+    }
+    /* There is always memory for a queue of one request. */
+    const char *most = getenv("TEST_MOST_INITIATORS");
+    if (most && init->cap.max_send_wr > 1 &&
+        OBJECT(init->send_cq->handle)->initiators >= strtoul(most, NULL, 10)) {
+        fabric->counters.refusals++;
+        errno = ENOMEM;
         return NULL;
     }
     struct pair *pair = pair_new(is_target ? DCT : DCI, init->pd, (struct ibv_qp_init_attr *)init);

@@ -1,6 +1,10 @@
 /*
  * A strict double of libibverbs and libmlx5: three InfiniBand adapters on one fabric, with RC, UD
- * and, on the first two, DC. Whatever their manual pages or Linux's mlx5_ib forbid ends the process.
+ * and, on the first two, DC. The misuses that it checks for, which are from their manual pages and
+ * Linux's mlx5_ib, end the process.
+ *
+ * TEST_MOST_INITIATORS is how many initiators of a completion queue there is memory for.
+ * TEST_SMALL_MTU halves the second adapter's MTU.
  *
  * The fabric is the file /dev/infiniband/uverbs0, which all processes map and use under one lock.
  * A process carries out its own requests, a while after they were posted, by cross-memory attach.
@@ -18,8 +22,8 @@ enum { DEVICES = 3, WITH_DC = 2, MTU = IBV_MTU_4096, MOST_INLINE = 256, RC_READS
 
 /* What the tests read at the start of the file, in this order. */
 struct counters {
-    uint64_t rc_requests, ud_requests, dc_sends, dc_writes, dc_reads, dc_atomics;
-    uint64_t rc_pairs, targets, initiators, most_initiators_on_a_queue, timeouts;
+    uint64_t rc_requests, ud_requests, dc_sends, dc_writes, dc_reads, dc_atomics, dc_fences;
+    uint64_t rc_pairs, targets, initiators, most_initiators_on_a_queue, refusals, timeouts;
 };
 
 /* A completion or a receive. Entries and objects are known by their indices, and 0 is none. */

@@ -156,6 +156,7 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
     TAKE(TIMEOUT, pair->attr.timeout, timeout);
     TAKE(RETRY_CNT, pair->attr.retry_cnt, retry_cnt);
     TAKE(RNR_RETRY, pair->attr.rnr_retry, rnr_retry);
+    fabric->counters.initiators += own->kind == DCI && state == IBV_QPS_RTS;
     qp->state = own->state = state;
     qp->qp_num = state == IBV_QPS_RTR ? pair->index : qp->qp_num;
     return 0;

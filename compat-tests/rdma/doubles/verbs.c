@@ -111,8 +111,9 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr)
 int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv_port_attr *attr)
 {
     REQUIRE(port == 1, "no such port");
+    enum ibv_mtu mtu = MTU - (lid_of(context) == 2 && getenv("TEST_SMALL_MTU"));
     *(struct ibv_port_attr *)attr = (struct ibv_port_attr){.state = IBV_PORT_ACTIVE,
-                                                           .active_mtu = (enum ibv_mtu)MTU,
+                                                           .active_mtu = mtu,
                                                            .gid_tbl_len = 1,
                                                            .max_msg_sz = 1 << 30,
                                                            .pkey_tbl_len = 1,

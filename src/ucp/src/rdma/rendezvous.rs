@@ -10,6 +10,7 @@
 //! A sender that takes a buffer back keeps it registered until the answer, moves to its next epoch,
 //! and has the receiver watch the link. On a watched link the receiver reads the epoch after the
 //! bytes. If it has moved it asks for `Data`, which the sender gives only of what it still offers.
+//! It reads the epoch too wherever nothing else would show that the sender's end is gone.
 
 use ucs::Status;
 use uct::rdma::{Action, Key, Local, MAX_RAILS, Work};
@@ -110,7 +111,8 @@ impl Core {
             return;
         };
         let offer = pull.offer;
-        match (&pull.epoch, link.watched, link.rdma_mut()) {
+        let is_unsure = link.watched || link.rdma().is_some_and(|lane| lane.reads_outlive_peer());
+        match (&pull.epoch, is_unsure, link.rdma_mut()) {
             (None, true, Some(lane)) => {
                 let local = Local::word(pull.epoch.insert(Box::default()).as_mut_ptr());
                 *parts = 1;

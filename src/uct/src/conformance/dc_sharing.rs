@@ -34,6 +34,14 @@ impl End {
         self.sent += u32::from(is_sent);
         is_sent
     }
+
+    /// It is acknowledged once this has been answered.
+    fn read_beacon(&mut self) {
+        let lane = self.lane.rdma_mut().unwrap();
+        let (action, local) = (Action::Read(lane.beacon()), Local::word(ptr::null_mut()));
+        // SAFETY: it has no bytes.
+        unsafe { lane.start(Work { action, local, fenced: false, token: None }) };
+    }
 }
 
 /// A worker and its ends, whose cookies are their indices.
@@ -184,7 +192,7 @@ fn busy_peers_get_equal_turns() {
 }
 
 #[test]
-fn a_silent_peer_holds_up_nobody_else() {
+fn probes_of_silent_peers_leave_an_initiator_to_the_others() {
     let settings = [("DC_MLX5_NUM_DCI", "2"), ("RC_TIMEOUT", "inf"), ("KEEPALIVE_INTERVAL", "5ms")];
     let Some(mut star) = Star::new(6, &settings) else { return };
     star.peers[..4].fill_with(|| None);
@@ -231,7 +239,7 @@ fn a_stale_sender_is_not_heard_and_learns_it() {
     assert!(star.end(0).try_send());
     until("the stale sender is lost", || {
         star.poll();
-        star.end(0).lost == Some(Status::CONNECTION_RESET)
+        star.end(0).lost == Some(Status::ENDPOINT_TIMEOUT)
     });
     assert!(star.end(1).try_send());
     until("the new one is heard", || {
@@ -247,6 +255,7 @@ fn a_segment_waits_for_its_connection_on_a_port_that_was_only_a_further_rail() {
     star.settings.pop();
     star.dial_hub();
     assert!(star.end(1).try_send());
+    star.end(1).read_beacon();
     until("the segment has arrived", || {
         star.poll();
         star.end(1).lane.rdma().unwrap().is_acknowledged()
@@ -260,6 +269,34 @@ fn a_segment_waits_for_its_connection_on_a_port_that_was_only_a_further_rail() {
 }
 
 #[test]
+fn a_close_takes_back_nothing_from_other_peers() {
+    let Some(mut star) = Star::new(2, &[]) else { return };
+    let epoch = |star: &Star| star.hub.ends[0].lane.rdma().unwrap().epoch();
+    let before = epoch(&star);
+    star.peers[1].as_mut().unwrap().ends.clear();
+    until("the hub hears of the close", || {
+        star.poll();
+        star.hub.ends[1].lost.is_some()
+    });
+    assert_eq!(epoch(&star), before);
+}
+
+/// The double counts the initiators that this takes.
+#[test]
+fn closes_may_cross() {
+    let Some(mut star) = Star::new(4, &[("DC_MLX5_NUM_DCI", "1")]) else { return };
+    for peer in (1..4).rev() {
+        star.serve(peer, 1);
+        star.peers[peer].as_mut().unwrap().ends.clear();
+        // The peer's close is then ahead of the completion of the hub's.
+        std::thread::sleep(Duration::from_millis(5));
+        star.hub.ends.pop();
+        star.serve(0, 1);
+    }
+    assert_eq!(star.hub.ends[0].lost, None);
+}
+
+#[test]
 fn one_peer_cannot_pass_for_another() {
     let Some(mut star) = Star::new(2, &[]) else { return };
     let [Some(forger), Some(victim)] = &mut star.peers[..] else { unreachable!() };
@@ -268,6 +305,7 @@ fn one_peer_cannot_pass_for_another() {
     };
     own.pose_as(other);
     assert!(forger.ends[0].try_send());
+    forger.ends[0].read_beacon();
     until("the forgery has arrived", || {
         forger.poll();
         forger.ends[0].lane.rdma().unwrap().is_acknowledged()

@@ -112,6 +112,12 @@ pub trait RdmaEp {
 
     fn next_epoch(&self);
 
+    /// Whether the peer's memory can still be read once its end is gone. Only a read of the beacon
+    /// then fails.
+    fn reads_outlive_peer(&self) -> bool {
+        false
+    }
+
     /// Whether all that was sent is known to arrive even if this process exits now. If not, it is
     /// once a read of the beacon has completed.
     fn is_acknowledged(&self) -> bool {

@@ -73,6 +73,9 @@ pub struct Initiator {
     direct: *mut sys::DvQpEx,
 }
 
+// SAFETY: both pointers are views of the pair, which any one thread may use.
+unsafe impl Send for Initiator {}
+
 impl Initiator {
     /// It has room for `length` requests, each of two pieces or `inline` bytes.
     pub fn new(cq: &Arc<Cq>, length: u32, inline: u32) -> Result<Self> {

@@ -35,6 +35,8 @@ pub(super) struct Signal {
     pub token: Option<u64>,
     /// Whether that work has bytes of its maker's.
     pub is_lent: bool,
+    /// Whether it reads the peer's beacon into the buffer.
+    pub reads_beacon: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -56,6 +58,7 @@ impl Signal {
         kind: Kind::Plain,
         token: None,
         is_lent: false,
+        reads_beacon: false,
     };
 }
 
@@ -278,6 +281,7 @@ impl Channel {
             });
         let first = rails.next().expect("a connection has a pair");
         first.station.take_buffers();
+        let beacon = first.circuit.as_ref().map_or(peer.beacon, |circuit| circuit.beacon());
         let channel = Rc::new(Self {
             patience: first.station.iface.window() / 2,
             first,
@@ -291,7 +295,7 @@ impl Channel {
             ordered: RefCell::default(),
             reading: Reading::default(),
             lent: 0.into(),
-            beacon: peer.beacon,
+            beacon,
             watched: false.into(),
             must_probe: false.into(),
             lingers: true.into(),
@@ -312,13 +316,15 @@ impl Channel {
         index.checked_sub(1).map_or(&self.first, |index| &self.others[index])
     }
 
-    /// Whether the peer's adapter is known to have all messages and ordered work.
+    /// Whether the peer's adapter is known to have all messages and ordered work. A target of DC
+    /// acknowledges for ends that are gone too, so there the beacon must have been read since.
     pub fn is_acknowledged(&self) -> bool {
         let is_aside = |signal: &Signal| {
             signal.requests == 1 && matches!(signal.kind, Kind::Bulk | Kind::Probe)
         };
         self.first.unsignalled() == 0
             && self.ordered.borrow().is_empty()
+            && self.first.circuit.as_ref().is_none_or(|circuit| !circuit.has_sent.get())
             && self.first.signalled.borrow().iter().all(is_aside)
     }
 
@@ -357,19 +363,18 @@ impl Channel {
     /// Reads a word of the peer's, if there is room. A peer that has died, or a connection that has
     /// failed, shows only when something is sent.
     pub fn post_probe(&self) -> Option<()> {
-        let (rail, circuit) = (&self.first, self.first.circuit.as_ref());
+        let rail = &self.first;
         let buffer = rail.has_room().then(|| rail.take_buffer())??;
-        let at = circuit.map_or(self.beacon, |circuit| circuit.peer_presence().0);
         let word = [rail.station.iface.buffers().tx.sge(buffer, 8)];
-        let signal = Signal { buffer: Some(buffer), kind: Kind::Probe, ..Signal::PLAIN };
+        let signal =
+            Signal { buffer: Some(buffer), kind: Kind::Probe, reads_beacon: true, ..Signal::PLAIN };
         // SAFETY: the signal holds the buffer.
         unsafe {
             rail.post(
-                &mut SendWr::new(SENT, sys::WR_RDMA_READ, 0, &word, at.target()),
+                &mut SendWr::new(SENT, sys::WR_RDMA_READ, 0, &word, self.beacon.target()),
                 Some(signal),
             )
         };
-        circuit.inspect(|circuit| circuit.has_sent.set(false));
         self.must_probe.set(false);
         Some(())
     }

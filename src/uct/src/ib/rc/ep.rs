@@ -248,11 +248,21 @@ impl RdmaEp for RcEp {
     }
 
     fn epoch(&self) -> u64 {
-        self.channel.first.station.iface.buffers().epoch()
+        match &self.channel.first.circuit {
+            Some(circuit) => circuit.own.epoch(),
+            None => self.channel.first.station.iface.buffers().epoch(),
+        }
     }
 
     fn next_epoch(&self) {
-        self.channel.first.station.iface.buffers().next_epoch();
+        match &self.channel.first.circuit {
+            Some(circuit) => circuit.own.next_epoch(),
+            None => self.channel.first.station.iface.buffers().next_epoch(),
+        }
+    }
+
+    fn reads_outlive_peer(&self) -> bool {
+        self.channel.first.circuit.is_some()
     }
 
     fn is_acknowledged(&self) -> bool {

@@ -116,6 +116,7 @@ impl RcPoller {
                 let Some((channel, rail)) = station.find(*number) else { return false };
                 if rail == 0 && channel.life.get() == Life::Open && !channel.is_acknowledged() {
                     cookies.push(channel.cookie);
+                    return true;
                 }
                 !channel.rail(rail).rest()
             });
@@ -129,6 +130,7 @@ impl RcPoller {
     fn check_health(&mut self) {
         let mut is_tidy = true;
         for station in &self.stations {
+            station.initiators.iter().for_each(|own| own.allow_more());
             let orphans = std::mem::take(&mut *lock(&station.iface.orphans));
             orphans.into_iter().for_each(|qp| station.retire(qp));
             is_tidy &= station.destroy_retired();
@@ -295,7 +297,7 @@ impl Channel {
         let (kind, id, credits) = Head(completion.imm_data).parts();
         self.credits.update(|own| own.wrapping_add(credits));
         if kind >= Head::CREDIT || self.life.get() != Life::Open {
-            return (kind == Head::LAST).then(|| self.lose(Status::CONNECTION_RESET))?;
+            return (kind == Head::LAST).then(|| self.closed_by_peer())?;
         }
         self.owed.update(|owed| owed + 1);
         if self.owed.get() >= self.patience {
@@ -343,19 +345,21 @@ impl Channel {
             unsafe { ptr::copy_nonoverlapping(source, target, length as usize) };
         }
         // A peer's target answers for ends that are gone, so in DC the word itself tells.
-        let is_gone = signal.kind == Kind::Probe
+        let is_gone = signal.reads_beacon
             && rail.circuit.as_ref().zip(signal.buffer).is_some_and(|(circuit, buffer)| {
                 let word = rail.station.iface.buffers().tx.at(buffer).cast::<u64>();
                 // SAFETY: the buffer is aligned, and the adapter has filled it.
-                u64::from_le(unsafe { word.read() }) != circuit.peer_presence().1
+                !circuit
+                    .hear(u64::from_le(unsafe { word.read() }), rail.signalled.borrow().is_empty())
             });
         rail.release(&signal);
         if !rail.confirm_in_turn() {
             rail.room.update(|room| room + signal.requests);
         }
         match signal.kind {
+            // It never said that it closed. On RC there would have been no answer.
+            _ if is_gone => return self.lose(Status::ENDPOINT_TIMEOUT),
             Kind::Plain => {}
-            Kind::Probe if is_gone => return self.lose(Status::CONNECTION_RESET),
             Kind::Probe => rail.end_probe(),
             Kind::Ordered => self.reading.end(),
             Kind::Bulk => rail.bulk_reads.update(|reads| reads - 1),
@@ -364,6 +368,17 @@ impl Channel {
         let token = signal.token?;
         self.lent.update(|lent| lent - u32::from(signal.is_lent));
         Some(Event::Completed { cookie: self.cookie, token })
+    }
+
+    /// In DC, taking our own last segment back would cost an initiator. It is left to complete, but
+    /// not waited for, since the peer may be gone by then.
+    #[cold]
+    fn closed_by_peer(&self) -> Option<Event<'static>> {
+        if self.life.get() == Life::Lingering && self.first.circuit.is_some() {
+            self.lingers.set(false);
+            return None;
+        }
+        self.lose(Status::CONNECTION_RESET)
     }
 
     #[cold]

@@ -161,6 +161,7 @@ impl Channel {
         }
         if !is_write {
             signal.kind = reads;
+            signal.reads_beacon = (at.address, length) == (self.beacon.address, 8);
             match reads {
                 Kind::Bulk => rail.bulk_reads.update(|reads| reads + 1),
                 _ => reading.begin(at.address, length, opcode != sys::WR_RDMA_READ),

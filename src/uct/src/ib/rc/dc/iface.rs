@@ -59,6 +59,8 @@ struct Presences {
 pub(crate) struct DcIface {
     /// Dropped before the buffers that it receives into.
     target: Qp,
+    /// Made before any connection, which can so still go by another transport if it cannot be.
+    pub(super) first_initiator: Mutex<Option<Initiator>>,
     key: u64,
     numbers: AtomicU32,
     presences: Mutex<Presences>,
@@ -73,10 +75,7 @@ impl DcIface {
     }
 
     pub(super) fn initiator(&self) -> Result<Initiator> {
-        let RcIface { ib, tx_length, .. } = &*self.rc;
-        let initiator = Initiator::new(&ib.cq, *tx_length, (INLINE + Tag::LENGTH) as u32)?;
-        initiator.start(own_attributes(ib, initiator.qp.number)?)?;
-        Ok(initiator)
+        initiator(&self.rc)
     }
 
     fn terminal(self: &Arc<Self>) -> Result<Terminal> {
@@ -103,6 +102,12 @@ impl DcIface {
     }
 }
 
+fn initiator(RcIface { ib, tx_length, .. }: &RcIface) -> Result<Initiator> {
+    let initiator = Initiator::new(&ib.cq, *tx_length, (INLINE + Tag::LENGTH) as u32)?;
+    initiator.start(own_attributes(ib, initiator.qp.number)?)?;
+    Ok(initiator)
+}
+
 /// Those of a pair that leads to its own port. Each request brings the rest of its route.
 fn own_attributes(ib: &IbIface, number: u32) -> Result<sys::QpAttr> {
     let end = End::new(number, &ib.path, 0)?;
@@ -118,6 +123,7 @@ impl Variant for DcIface {
         let (ib, key) = (&rc.ib, host::random_u64()?);
         let initiators = ib.base.worker.settings.rdma.dc_initiators;
         Ok(Self {
+            first_initiator: Some(initiator(&rc)?).into(),
             target: mlx5::target(&ib.cq, &rc.make_buffers()?.rx.srq, key, own_attributes(ib, 0)?)?,
             key,
             numbers: 1.into(),
@@ -160,7 +166,15 @@ impl Terminal {
         Card { key: self.iface.key, tag: self.tag, presence }.write(bytes);
     }
 
-    /// Has the peer's next probe fail.
+    pub fn epoch(&self) -> u64 {
+        u64::from_le(self.presence().load(SeqCst))
+    }
+
+    pub fn next_epoch(&self) {
+        self.presence().store(self.epoch().wrapping_add(1 << 32).to_le(), SeqCst);
+    }
+
+    /// Has the peer's next read of the beacon fail.
     pub(super) fn close(&self) {
         self.presence().store(0, SeqCst);
     }

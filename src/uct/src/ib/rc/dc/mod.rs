@@ -48,8 +48,8 @@ pub(super) struct Card {
     /// Opens its target.
     key: u64,
     tag: Tag,
-    /// Holds the tag's number for as long as this end is open. The target outlives it, and goes on
-    /// acknowledging segments that nobody will read.
+    /// The circuit's beacon. Its high half counts epochs, and its low half holds the tag's number for
+    /// as long as this end is open. The target outlives the end, and goes on answering requests.
     presence: Remote,
 }
 
@@ -74,7 +74,7 @@ pub(super) struct Circuit {
     destination: Destination,
     turn: Cell<Turn>,
     probe: Cell<Probe>,
-    /// Whether it has sent since its last probe.
+    /// Whether it has posted a request that no answer from the peer's beacon has followed.
     pub has_sent: Cell<bool>,
 }
 
@@ -91,8 +91,13 @@ impl Circuit {
         }))
     }
 
-    /// The word that a probe reads, and what it holds while the peer's end is open.
-    pub fn peer_presence(&self) -> (Remote, u64) {
-        (self.peer.presence, self.peer.tag.number.into())
+    pub fn beacon(&self) -> Remote {
+        self.peer.presence
+    }
+
+    /// Takes the answer from the beacon, and tells whether the peer's end is open.
+    pub fn hear(&self, word: u64, is_last_request: bool) -> bool {
+        self.has_sent.set(!is_last_request);
+        word as u32 == self.peer.tag.number
     }
 }

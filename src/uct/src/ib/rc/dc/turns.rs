@@ -62,16 +62,21 @@ pub struct Initiators {
     /// While it has a rail, no initiator is free.
     queue: RefCell<VecDeque<u32>>,
     /// Probes are what finds dead peers, each of which holds an initiator until the timeout. They
-    /// get half of them at most.
+    /// get half of them at most, rounded up.
     probes: RefCell<VecDeque<u32>>,
     spare_probes: Cell<u32>,
+    /// An initiator could not be made. Each attempt is slow, and may empty the registration caches.
+    is_short: Cell<bool>,
     iface: Arc<DcIface>,
 }
 
 impl Initiators {
     pub fn new(iface: Arc<DcIface>) -> Box<Self> {
+        let mut first = lock(&iface.first_initiator).take();
+        let seat = |_| Seat { initiator: first.take(), ..Seat::default() };
         Box::new(Self {
-            seats: Vec::from_iter((0..iface.tags.count).map(|_| Seat::default())).into(),
+            seats: Vec::from_iter((0..iface.tags.count).map(seat)).into(),
+            is_short: false.into(),
             queue: RefCell::default(),
             probes: RefCell::default(),
             spare_probes: iface.tags.count.div_ceil(2).into(),
@@ -105,18 +110,25 @@ impl Initiators {
         if let Some(index) = seats.iter().position(is_free) {
             return Ok(Some(index));
         }
-        let Some(index) = seats.iter().position(|seat| seat.initiator.is_none()) else {
+        let empty = seats.iter().position(|seat| seat.initiator.is_none());
+        let Some(index) = empty.filter(|_| !self.is_short.get()) else {
             return Ok(None);
         };
         match self.iface.initiator() {
             Ok(initiator) => seats[index].initiator = Some(initiator),
             Err(error) if seats.iter().any(|seat| seat.initiator.is_some()) => {
                 ucs::warn_once!("dc_mlx5 goes on with fewer initiators: {error}");
+                self.is_short.set(true);
                 return Ok(None);
             }
             Err(error) => return Err(error),
         }
         Ok(Some(index))
+    }
+
+    /// Lets the next need try for a new initiator again.
+    pub fn allow_more(&self) {
+        self.is_short.set(false);
     }
 
     /// For an initiator that has no request under way.
@@ -298,13 +310,14 @@ impl Rail {
         let (circuit, pool) = self.shared();
         self.station.forget(self.number);
         circuit.own.close();
-        // The peer's adapter can still read what was offered to it.
-        self.station.iface.buffers().next_epoch();
         circuit.turn.set(Turn::Away);
         if let Turn::Seated(index) = turn {
             let Seat { initiator, unconfirmed, .. } =
                 std::mem::take(&mut pool.seats.borrow_mut()[index]);
             pool.seats.borrow_mut()[index].initiator = initiator.filter(|_| unconfirmed == 0);
+            if unconfirmed > 0 {
+                pool.allow_more();
+            }
             pool.serve(&self.station);
         }
         self.end_probe();
