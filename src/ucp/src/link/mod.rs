@@ -3,6 +3,7 @@
 //! All endpoints that two workers make from each other's addresses share one link, whichever side
 //! dialed it. A client and its server have one of their own.
 
+mod entry;
 mod life;
 mod rails;
 mod receive;
@@ -15,8 +16,8 @@ use ucs::{Key, config::Settings, os::service::Task};
 use uct::{Ep, Lane, Peer, Port, rdma::RdmaEp};
 
 pub(crate) use self::{
+    entry::{Body, Entry, Outgoing},
     receive::{Inflow, Piece, Sink},
-    send::{Body, Entry, Outgoing},
     wireup::first_route,
 };
 use crate::{endpoint::EpKey, message::Message, request::Request, rma::Accesses, rndv::Bulk};

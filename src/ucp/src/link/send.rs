@@ -1,153 +1,20 @@
-//! What waits to be sent on a link, and the loop that feeds it to the lane.
+//! A link's queues, and the loop that feeds them to the lane.
 
 use std::mem;
 
-use ucs::{Result, Status};
-use uct::{Ep, Gather, Lane, Sent, rdma::Work};
+use ucs::Status;
+use uct::{Ep, Gather, Lane, Sent};
 
-use super::{Link, LinkKey};
+use super::{Body, Entry, Link, LinkKey, Outgoing};
 use crate::{
     Buffer, Handle, core::Core, endpoint::EpKey, gpu::Chunks, message::Message, op::OpKey,
-    request::Request, rma::Pin, rndv::NextPiece,
+    request::Request, rndv::NextPiece,
 };
 
 /// The most pieces of large payloads that one link sends before other work gets a turn.
 const BULK_PER_TURN: u32 = 32;
 /// A queue that grew past this many entries gives its memory back when it empties.
 const QUEUE_KEPT: usize = 1024;
-
-/// A payload: bytes of our own, then a range of a user's plain memory.
-pub(crate) struct Body {
-    own: Vec<u8>,
-    own_sent: usize,
-    buffer: Buffer,
-    offset: usize,
-    end: usize,
-}
-
-impl Body {
-    pub const EMPTY: Self = Self::owned(Vec::new());
-
-    pub const fn owned(own: Vec<u8>) -> Self {
-        Self { own, own_sent: 0, buffer: Buffer::EMPTY, offset: 0, end: 0 }
-    }
-
-    pub fn range(buffer: Buffer, offset: usize, length: usize) -> Self {
-        Self { own: Vec::new(), own_sent: 0, buffer, offset, end: offset + length }
-    }
-
-    /// `prefix` and all of `buffer`. A generic datatype is packed now, and GPU memory copied.
-    pub fn new(prefix: &[u8], buffer: Buffer) -> Result<Self> {
-        let mut body =
-            Self { own: prefix.to_vec(), own_sent: 0, offset: 0, end: buffer.length(), buffer };
-        if body.buffer.is_generic() || body.buffer.gpu().is_some() {
-            body.detach()?;
-        }
-        Ok(body)
-    }
-
-    /// The chunk of GPU memory at `offset`, which moves past it.
-    pub fn chunk(buffer: &mut Buffer, offset: &mut usize) -> Result<Self> {
-        let buffer = buffer.gpu_mut().expect("the caller has looked");
-        let chunk = buffer.take_chunk(*offset..buffer.length())?;
-        let length = chunk.length;
-        *offset += length;
-        Ok(Self::range(Buffer::staged(chunk), 0, length))
-    }
-
-    /// What is left, if that is one run of the user's memory.
-    pub fn lent(&self) -> Option<&[u8]> {
-        self.buffer
-            .as_slice()
-            .filter(|_| self.own_sent == self.own.len())?
-            .get(self.offset..self.end)
-    }
-
-    /// Copies what is left of the user's memory, which is then no longer needed.
-    fn detach(&mut self) -> Result<()> {
-        while self.offset < self.end {
-            self.offset += self.buffer.read(self.offset, self.end - self.offset, &mut self.own)?;
-        }
-        self.buffer = Buffer::EMPTY;
-        Ok(())
-    }
-}
-
-impl Gather for Body {
-    fn remaining(&self) -> usize {
-        self.own.len() - self.own_sent + self.end - self.offset
-    }
-
-    fn chunk(&mut self) -> &[u8] {
-        if self.own_sent < self.own.len() {
-            return &self.own[self.own_sent..];
-        }
-        let span = self.buffer.span(self.offset);
-        &span[..span.len().min(self.end - self.offset)]
-    }
-
-    fn advance(&mut self, length: usize) {
-        *(if self.own_sent < self.own.len() { &mut self.own_sent } else { &mut self.offset }) +=
-            length;
-    }
-}
-
-pub(crate) struct Outgoing {
-    pub message: Message,
-    pub body: Body,
-    /// Finishes when the message has left.
-    pub request: Option<Request>,
-    pub ep: EpKey,
-    /// The operation that the message begins, which ends if the message is never sent.
-    pub op: OpKey,
-    /// Holds mapped memory for the first attempt to send from it.
-    pub pin: Option<Pin>,
-}
-
-impl Outgoing {
-    pub fn new(message: Message, body: Body, ep: EpKey, request: Option<Request>) -> Self {
-        Self { message, body, request, ep, op: OpKey::NONE, pin: None }
-    }
-
-    pub fn bare(message: Message) -> Self {
-        Self::new(message, Body::EMPTY, EpKey::NONE, None)
-    }
-
-    pub fn beginning(self, op: OpKey) -> Self {
-        Self { op, ..self }
-    }
-}
-
-pub(crate) enum Entry {
-    Send(Outgoing),
-    Chunks(EpKey, Box<Chunks>),
-    /// Nothing after it is begun until its answer has come.
-    Barrier(Message),
-    /// Finishes when all before it have left.
-    Mark(EpKey, Request),
-    /// An access to mapped memory that a fence holds back.
-    Local(EpKey, Request, Box<dyn FnOnce() -> Status>),
-    /// For the lane's adapter. Its token is an operation.
-    Work(EpKey, Work),
-    /// An access or flush that is begun only once the link has a lane, on which it depends how.
-    Deferred(EpKey, Request, Resume),
-}
-
-type Resume = Box<dyn FnOnce(&mut Core, LinkKey, Request)>;
-
-impl Entry {
-    fn endpoint(&self) -> EpKey {
-        match self {
-            Self::Send(Outgoing { ep, .. })
-            | Self::Mark(ep, _)
-            | Self::Chunks(ep, _)
-            | Self::Local(ep, ..)
-            | Self::Work(ep, _)
-            | Self::Deferred(ep, ..) => *ep,
-            Self::Barrier(_) => EpKey::NONE,
-        }
-    }
-}
 
 impl Link {
     pub(crate) fn resume_with(&mut self, ep: EpKey, rest: Box<Chunks>) {

@@ -11,12 +11,14 @@
 //!          ←  Done
 //! ```
 
+mod pieces;
 mod receiver;
 mod sender;
 
 pub(crate) use self::{
+    pieces::{Bulk, NextPiece},
     receiver::{Incoming, Offered, Pulling},
-    sender::{Bulk, NextPiece, Outbound, Pushing},
+    sender::{Outbound, Pushing},
 };
 
 /// In an offer's `slot`, above the slot's number: the sender is willing to write.

@@ -1,22 +1,19 @@
-//! The transports that exist, and which of them the settings select.
+//! The transports that exist.
 
-use std::{collections::BTreeMap, fmt::Write, net::IpAddr, sync::Arc};
+mod selection;
+
+use std::{net::IpAddr, sync::Arc};
 
 use ucs::{
-    Result, Status,
-    config::{AllowList, Settings, suggest},
+    Result,
+    config::{AllowList, Settings},
     os::netif::{self, Interface},
 };
 
+pub use self::selection::{Resource, device_name, select};
 #[cfg(feature = "ugni")]
 use crate::ugni;
-use crate::{
-    Ifaces,
-    gpu::{self, Vendor},
-    ib,
-    rdma::Adapter,
-    sm, tcp,
-};
+use crate::{Ifaces, gpu::Vendor, ib, rdma::Adapter, sm, tcp};
 
 /// One transport.
 pub struct Tl {
@@ -265,172 +262,5 @@ impl Tl {
 
     pub fn is_gpu(&self) -> bool {
         GPU_TRANSPORTS.iter().any(|tl| tl.id == self.id)
-    }
-
-    /// A leading `\` rules all other names out. A suffix such as `:aux` restricts a transport to
-    /// uses that no transport here has.
-    pub(crate) fn is_allowed(&self, settings: &Settings) -> bool {
-        let is_named = |word: &str| match word.strip_prefix('\\') {
-            Some(exact) => exact == self.name,
-            None => word == self.name || self.aliases.contains(&word),
-        };
-        let is_meant = |word: &str| is_named(word) || self.families.contains(&word);
-        match &settings.tls {
-            list @ AllowList::Only(_) if self.by_default => {
-                list.allows(|word| is_meant(word) || self.stands_in_for.contains(&word))
-            }
-            list @ AllowList::Only(_) => list.allows(is_named),
-            list => self.by_default && list.allows(is_meant),
-        }
-    }
-}
-
-/// A selected transport and its selected devices, of which there is at least one.
-pub struct Resource {
-    pub tl: &'static str,
-    pub devices: Vec<Device>,
-}
-
-impl Resource {
-    /// Each device's name, once.
-    pub fn device_names(&self) -> Vec<&str> {
-        let mut seen = std::collections::HashSet::new();
-        self.devices.iter().map(Device::name).filter(|name| seen.insert(*name)).collect()
-    }
-}
-
-/// The name of the device of `tl` that is meant, or else of its first.
-pub fn device_name<'a>(
-    resources: &'a [Resource],
-    tl: &str,
-    is_meant: impl Fn(&Device) -> bool,
-) -> &'a str {
-    let resources = resources.iter().filter(|resource| resource.tl == tl);
-    let mut devices = resources.flat_map(|resource| &resource.devices);
-    devices.clone().find(|device| is_meant(device)).or(devices.next()).map_or("", Device::name)
-}
-
-/// Warns of the names in `list` that are not among `present`, with the nearest that is.
-fn warn_of_absent(kind: &str, setting: &str, list: &AllowList, present: &[&str]) {
-    let AllowList::Only(words) = list else { return };
-    let mut absent = String::new();
-    for word in words
-        .iter()
-        .map(|word| word.trim_start_matches('\\'))
-        .filter(|word| !present.contains(word))
-    {
-        _ = write!(absent, "{}'{word}'", if absent.is_empty() { "" } else { ", " });
-        if let Some(near) = suggest(word, present.iter().copied()) {
-            _ = write!(absent, " (did you mean '{near}'?)");
-        }
-    }
-    if !absent.is_empty() {
-        let mut present = present.to_vec();
-        present.sort_unstable();
-        present.dedup();
-        present.truncate(16);
-        ucs::warn!(
-            "{setting}: {kind} {absent} not available here; there are: {}",
-            present.join(", ")
-        );
-    }
-}
-
-/// Applies `UCX_TLS` and the device settings. Absent names only warn, unless nothing is left.
-pub fn select(settings: &Settings) -> Result<Vec<Resource>> {
-    let (mut resources, mut names) = (Vec::new(), Vec::new());
-    // Several transports share a setting, and a device that it names need exist for only one.
-    let mut lists = BTreeMap::<_, (&AllowList, Vec<String>)>::new();
-    gpu::enable(settings);
-    for tl in every_tl() {
-        if tl.is_allowed(settings) {
-            let mut devices = (tl.query_devices)().unwrap_or_else(|error| {
-                ucs::warn!("{} is not available: {error}", tl.name);
-                Vec::new()
-            });
-            let list = tl.devices.1(settings);
-            let (_, present) = lists.entry(tl.devices.0).or_insert((list, Vec::new()));
-            present.extend(devices.iter().map(|device| device.name().to_owned()));
-            if devices.is_empty() {
-                continue;
-            }
-            devices.retain(|device| list.allows(|word| word == device.name()));
-            if !devices.is_empty() {
-                resources.push(Resource { tl: tl.name, devices });
-            }
-        } else if !tl.by_default || tl.is_gpu() || tl.is_verbs() && !ib::is_present() {
-            continue;
-        }
-        names.extend([&[tl.name], tl.aliases, tl.families, tl.stands_in_for].concat());
-    }
-    warn_of_absent("transport", "UCX_TLS", &settings.tls, &names);
-    for (setting, (list, present)) in lists {
-        let present: Vec<_> = present.iter().map(String::as_str).collect();
-        warn_of_absent("device", setting, list, &present);
-    }
-    if resources
-        .iter()
-        .all(|resource| only_copies(resource.tl) || matches!(resource.devices[0], Device::Gpu(_)))
-    {
-        return Err(Status::NO_DEVICE.because(format_args!(
-            "no usable transport is left by UCX_TLS={} and UCX_NET_DEVICES={}; \
-             messages need one of self, posix (sm), tcp and an RDMA transport",
-            settings.tls, settings.net_devices
-        )));
-    }
-    Ok(resources)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn selected(tls: &str) -> Result<String> {
-        let mut config = ucs::config::Config::default();
-        config.modify("TLS", tls)?;
-        let resources = select(config.settings())?;
-        Ok(resources
-            .iter()
-            .map(|r| r.tl)
-            .filter(|tl| *tl != "tcp" && !tl.contains('_'))
-            .collect::<Vec<_>>()
-            .join(","))
-    }
-
-    #[test]
-    fn what_names_select_and_exclude() {
-        let untried = Tl { by_default: false, families: &["ib"], aliases: &["dc"], ..TCP };
-        for (tls, allowed) in [
-            ("all", [true, false]),
-            ("ib", [true, false]),
-            ("dc", [true, true]),
-            ("rc_x", [true, false]),
-            ("^dc,rc_mlx5", [true, false]),
-            ("^rc", [false, false]),
-            ("^ib", [false, false]),
-        ] {
-            let mut config = ucs::config::Config::default();
-            config.modify("TLS", tls).unwrap();
-            let found = [&RC_VERBS, &untried].map(|tl| tl.is_allowed(config.settings()));
-            assert_eq!(found, allowed, "UCX_TLS={tls}");
-        }
-    }
-
-    #[test]
-    fn aliases_exclusions_and_absent_names() {
-        for (tls, expected) in [
-            ("all", "self,posix,sysv,cma"),
-            ("sm", "posix,sysv,cma"),
-            ("mm, SELF", "self,posix,sysv"),
-            ("^sm", "self"),
-            ("^\\sm", "self,posix,sysv,cma"),
-            ("^xpmem,knem", "self,posix,sysv,cma"),
-            ("rc,cuda_copy,\\posix", "posix"),
-        ] {
-            assert_eq!(selected(tls).unwrap(), expected, "UCX_TLS={tls}");
-        }
-        for tls in ["cuda", "cma", "knem", "\\sm"] {
-            assert_eq!(selected(tls).unwrap_err().status(), Status::NO_DEVICE, "UCX_TLS={tls}");
-        }
     }
 }
