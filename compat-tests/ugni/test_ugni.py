@@ -21,7 +21,7 @@ SOAK = [pytest.mark.soak]
 Counts = namedtuple(
     "Counts",
     "datagrams messages fma_puts fma_gets bte_puts bte_gets atomics "
-    "overtakes disturbances overruns",
+    "overtakes disturbances overruns ended_blocks",
 )
 
 pytestmark = pytest.mark.usefixtures("rucx")
@@ -57,7 +57,7 @@ def job(tmp_path):
 
 def counts(job) -> Counts:
     with job["UGNI_DOUBLE_FABRIC"].open("rb") as fabric:
-        return Counts(*struct.unpack("10Q", fabric.read(80)))
+        return Counts(*struct.unpack("11Q", fabric.read(88)))
 
 
 @pytest.fixture
@@ -108,11 +108,28 @@ def test_random_traffic(run_case, tls):
         ("ugni/peers", "crowd_and_its_hub_dial_each_other_at_once", "guess", "datagrams"),
         ("ugni/peers", "worker_that_has_ended_is_unreachable", "guess", ""),
         ("ugni/peers", "quiet_peer_is_found_dead", "guess", "messages"),
+        ("ugni/faults", "flushed_sends_outlive_the_sender", "guess", "messages"),
+        ("ugni/faults", "full_mailbox_holds_up_no_get_and_no_receive", "guess", "bte_gets"),
     ],
 )
 def test_case(run_case, program, case, mode, used):
     count = run_case(program, case, UCX_ATOMIC_MODE=mode)
     assert all(getattr(count, name) for name in used.split()), count
+
+
+@pytest.mark.parametrize(
+    ("access", "post_type", "atomics", "gets"),
+    [("put", 3, 0, 0), ("atomic", 6, 1, 0), ("get", 2, 0, 9)],
+)
+def test_what_a_disturbance_repeats(run_case, access, post_type, atomics, gets):
+    env = {"UCX_ATOMIC_MODE": "device", "UGNI_DOUBLE_DISTURBS": str(post_type)}
+    count = run_case("ugni/faults", "disturbed_access_times_out", f"access={access}", **env)
+    assert (count.atomics, count.bte_gets) == (atomics, gets)
+
+
+def test_closed_mailboxes_stay_registered(run_case):
+    count = run_case("ugni/peers", "hub_outlives_its_visitors", "visitors=40")
+    assert count.ended_blocks == 40, "only the visitors' own have ended"
 
 
 @pytest.mark.parametrize(

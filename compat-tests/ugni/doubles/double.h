@@ -5,7 +5,9 @@
  * It aborts on what gni_pub.h or the hardware forbids, and takes every liberty that they leave:
  * messages, posts, the halves of a post and their events all happen late and in any order, sources
  * are read only then, some puts and gets fail in a way that can be repeated, queues are reported
- * overrun, and atomics are not atomic with the processor's.
+ * overrun, and atomics are not atomic with the processor's. What is under way ends with its process.
+ *
+ * UGNI_DOUBLE_DISTURBS names a type of post, by number, that always takes effect and then fails.
  */
 #ifndef DOUBLE_H
 #define DOUBLE_H
@@ -68,7 +70,7 @@ extern struct fabric {
     /* test_ugni.py reads these. */
     struct {
         uint64_t datagrams, messages, fma_puts, fma_gets, bte_puts, bte_gets, atomics;
-        uint64_t overtakes, disturbances, overruns;
+        uint64_t overtakes, disturbances, overruns, ended_blocks;
     } count;
     pthread_mutex_t lock;
     bool is_ready;
@@ -80,7 +82,6 @@ extern struct fabric {
 /* What each process has. */
 
 struct nic {
-    struct nic *next;
     struct port *port;
     pid_t pid;
     uint32_t instance, cookie;
@@ -100,6 +101,7 @@ struct cq {
     enum { UNUSED, LOCAL, REMOTE } use;
     uint32_t capacity, promised, head, tail;
     int users;
+    uint64_t polls;
     /* The post of the last event. */
     struct transfer *taken;
     struct transfer **ended;
@@ -123,6 +125,8 @@ struct ep {
     int under_way, swaps;
     struct mailbox own, remote;
     uint64_t sent, released;
+    /* The poll of its queue that ends the return of its last credits. */
+    uint64_t credits_arrive;
 };
 
 /* A message or a post. `step` takes it further, and gives a status once it is over, or else -1. */

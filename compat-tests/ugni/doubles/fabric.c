@@ -12,7 +12,6 @@
 enum { PTAG = 17, ARIES = 1, READ_ONLY = 1, STRICT_ORDER = 0x20, PAGE = 4096 };
 
 struct fabric *fabric;
-static struct nic *nics;
 static unsigned seed = 1;
 
 __attribute__((constructor)) static void join(void)
@@ -54,18 +53,6 @@ void leave(struct use *use)
     }
     if (use->nic) {
         atomic_flag_clear(&use->nic->is_in_use);
-    }
-}
-
-/* What the adapter has been given does not need the process any more. */
-__attribute__((destructor)) static void finish_transfers(void)
-{
-    USING(NULL, fabric != NULL);
-    for (struct nic *nic = nics; nic; nic = nic->next) {
-        for (struct transfer *it = nic->pid == getpid() ? nic->transfers : NULL; it; it = it->next) {
-            while (it->steps < 2 && it->step(it) < 0) {
-            }
-        }
     }
 }
 
@@ -134,7 +121,6 @@ enum code GNI_CdmAttach(struct nic *cdm, uint32_t device, uint32_t *node, struct
     struct port *port = cdm->port = &fabric->ports[index];
     port->pid = cdm->pid, port->instance = cdm->instance, port->cookie = cdm->cookie;
     port->pulse = (uint64_t)&fabric;
-    cdm->next = nics, nics = cdm;
     *node = NODE, *nic = cdm;
     return SUCCESS;
 }
@@ -145,11 +131,6 @@ enum code GNI_CdmDestroy(struct nic *cdm)
         USING(cdm, true);
         DEMAND(cdm->objects == 0, "it still has endpoints, queues or registrations");
         if (cdm->port) {
-            struct nic **link = &nics;
-            while (*link != cdm) {
-                link = &(*link)->next;
-            }
-            *link = cdm->next;
             cdm->port->pid = 0;
         }
     }
@@ -212,6 +193,7 @@ enum code GNI_MemDeregister(struct nic *nic, struct handle *handle)
     struct region *region = region_of(*handle, 0, 0, &(int){0});
     DEMAND(region && &fabric->ports[region->nic] == nic->port, "it is not this handle's region");
     region->secret = 0;
+    fabric->count.ended_blocks += region->has_queue;
     nic->objects--;
     return SUCCESS;
 }
@@ -262,6 +244,9 @@ enum code GNI_EpUnbind(struct ep *ep)
 {
     USING(ep->nic, false);
     DEMAND(ep->is_bound && ep->under_way == 0, "it is not bound, or has transfers under way");
+    if (ep->cq && ep->cq->polls < ep->credits_arrive) {
+        return NOT_DONE;
+    }
     ep->is_bound = false;
     return SUCCESS;
 }

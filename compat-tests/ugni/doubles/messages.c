@@ -97,7 +97,7 @@ enum code GNI_SmsgGetNext(struct ep *ep, void **message)
     return ep->holds_message ? SUCCESS : NOT_DONE;
 }
 
-/* Credits go back by halves, and make no event. */
+/* Credits go back by halves, and make no event. Any release may keep the endpoint busy. */
 enum code GNI_SmsgRelease(struct ep *ep)
 {
     DEMAND(ep->holds_message, "there is no message");
@@ -108,5 +108,6 @@ enum code GNI_SmsgRelease(struct ep *ep)
     if (use_.locks) {
         reach(ep, ep->remote.handle, (uint64_t)start_of(&ep->remote), &ep->released, 8, true);
     }
+    ep->credits_arrive = ep->cq->polls + 8;
     return SUCCESS;
 }

@@ -48,6 +48,17 @@ static int run_atomic(const struct ep *ep, const struct post *post)
     return reach(ep, post->remote_handle, post->remote, &new, 8, true);
 }
 
+/* By chance it strikes only what may be repeated, since anything else ends its connection. */
+static bool is_disturbed(const struct post *post)
+{
+    const char *type = getenv("UGNI_DOUBLE_DISTURBS");
+    if (post->events & REMOTE_EVENT) {
+        return once_in(50);
+    }
+    bool is_word = post->type == AMO || (is_put(post) && post->length <= 8);
+    return (type && atoi(type) == (int)post->type) || (!is_word && once_in(50));
+}
+
 /* The second half goes first. No word is cut. */
 static int carry_out(struct transfer *it)
 {
@@ -60,11 +71,11 @@ static int carry_out(struct transfer *it)
     int step = it->steps++, status = GOOD;
     if (step >= 2) {
         return GOOD;
-    } else if (post->type == AMO) {
-        status = step == 0 ? run_atomic(it->ep, post) : GOOD;
-    } else if (step == 1 && once_in(50)) {
+    } else if (step == 1 && is_disturbed(post)) {
         fabric->count.disturbances++;
         status = REROUTED;
+    } else if (post->type == AMO) {
+        status = step == 0 ? run_atomic(it->ep, post) : GOOD;
     } else if (length > 0) {
         status = reach(it->ep, post->remote_handle, post->remote + offset,
                        (char *)post->local + offset, length, is_put(post));

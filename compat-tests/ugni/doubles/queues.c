@@ -109,6 +109,7 @@ enum code GNI_CqGetEvent(struct cq *cq, uint64_t *entry)
         return SUCCESS;
     }
     DEMAND(!cq->taken, "the last event's post was not taken");
+    cq->polls++;
     if (use_.locks) {
         tick(cq->nic);
     }

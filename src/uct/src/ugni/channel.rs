@@ -3,7 +3,7 @@
 //! Nothing takes a post back from the adapter, so a connection ends only when all of its own have.
 //! It then sets a word of the peer's, which needs no room in the peer's mailbox.
 
-use std::{cell::Cell, collections::VecDeque, rc::Rc, sync::atomic::Ordering::SeqCst};
+use std::{cell::Cell, collections::VecDeque, mem, rc::Rc, sync::atomic::Ordering::SeqCst};
 
 use ucs::{Result, Status};
 
@@ -25,7 +25,7 @@ const STAGED: usize = 128;
 pub struct Wire {
     pub outbox: Outbox,
     pub supplies: Supplies,
-    /// Whether a staged segment has left since the worker lay down.
+    /// Whether a staged segment has left or arrived since the worker lay down.
     pub has_made_room: bool,
 }
 
@@ -44,6 +44,8 @@ pub enum Stage {
 enum Item {
     Segment(Vec<u8>),
     Job(Job),
+    /// A read of the beacon that shows that all segments before it have arrived.
+    Receipt(Job),
 }
 
 /// What the worker is to hear of.
@@ -67,7 +69,10 @@ pub struct Channel {
     is_reported: bool,
 
     queue: VecDeque<Item>,
-    pub staged: usize,
+    /// Counts the segments that will never arrive too.
+    staged: usize,
+    /// Whether a message was called staged, and no flush has succeeded since.
+    owes_flush: bool,
     pub mid_message: bool,
     /// The segments that have been sent and have not arrived.
     unconfirmed: usize,
@@ -94,6 +99,7 @@ impl Channel {
             is_reported: false,
             queue: VecDeque::new(),
             staged: 0,
+            owes_flush: false,
             mid_message: false,
             unconfirmed: 0,
             ordered: Flights::default(),
@@ -129,10 +135,32 @@ impl Channel {
             (self.staged, self.mid_message) = (self.staged + 1, payload.remaining() > 0);
             self.push_out(wire);
             if !self.mid_message && self.stage == Stage::Open {
-                return if self.staged == 0 { Sent::Done } else { Sent::Staged };
+                self.owes_flush = !self.is_flushed();
+                return if self.owes_flush { Sent::Staged } else { Sent::Done };
             }
         }
         Sent::Blocked
+    }
+
+    pub fn is_acknowledged(&self) -> bool {
+        self.staged + self.unconfirmed == 0
+    }
+
+    /// UCP ends a user's flush together with the staged messages before it, so these must arrive.
+    pub fn is_flushed(&self) -> bool {
+        self.staged == 0 && (!self.owes_flush || self.unconfirmed == 0)
+    }
+
+    pub fn flush(&mut self) -> bool {
+        let is_flushed = self.is_flushed();
+        self.owes_flush &= !is_flushed;
+        is_flushed
+    }
+
+    /// True once if the worker should flush before it hears of the end, which would fail staged
+    /// messages that have arrived.
+    pub fn awaits_last_flush(&mut self) -> bool {
+        self.stage == Stage::Ended && mem::take(&mut self.owes_flush)
     }
 
     /// Sends a message of one segment now, or not at all.
@@ -149,6 +177,13 @@ impl Channel {
             Stage::Open if is_bulk => self.bulk.0.push_back(job),
             Stage::Open => self.queue.push_back(Item::Job(job)),
             _ => {}
+        }
+    }
+
+    /// `job` lends no memory, since it may wait for the peer's program.
+    pub fn start_receipt(&mut self, job: Job) {
+        if self.stage == Stage::Open {
+            self.queue.push_back(Item::Receipt(job));
         }
     }
 
@@ -198,9 +233,11 @@ impl Channel {
         self.leave();
     }
 
-    pub fn on_message_completed(&mut self, arrived: bool) {
+    pub fn on_message_completed(&mut self, arrived: bool, wire: &mut Wire) {
         self.unconfirmed -= 1;
+        wire.has_made_room |= self.owes_flush && self.is_acknowledged();
         if !arrived {
+            self.staged += 1;
             self.abort(Status::ENDPOINT_TIMEOUT);
         }
     }
@@ -228,16 +265,24 @@ impl Channel {
         }
         while let Some(item) = self.queue.front_mut() {
             match item {
-                Item::Job(job) => {
+                Item::Receipt(_) if self.unconfirmed > 0 => break,
+                Item::Job(job) | Item::Receipt(job) => {
                     if !self.ordered.post(job, ep, number, &mut wire.supplies)? {
                         break;
                     }
                 }
                 Item::Segment(segment) => {
-                    if !self.ordered.is_empty()
-                        || !transmit(ep, number, segment, &mut self.unconfirmed, wire)?
-                    {
+                    if !self.ordered.is_empty() {
                         break;
+                    }
+                    if !transmit(ep, number, segment, &mut self.unconfirmed, wire)? {
+                        // Work must end even if the peer's program never makes room.
+                        let may_wait = |item: &Item| !matches!(item, Item::Job(_));
+                        if self.queue.iter().all(may_wait) {
+                            break;
+                        }
+                        self.queue.make_contiguous().sort_by_key(may_wait);
+                        continue;
                     }
                     self.staged -= 1;
                     wire.has_made_room = true;
@@ -258,17 +303,17 @@ impl Channel {
     pub fn advance(&mut self, wire: &mut Wire) -> bool {
         let (ep, supplies) = (&self.ep, &mut wire.supplies);
         let mut report = |token| self.completed.push_back(token);
-        let is_served = self.ordered.settle(ep, supplies, &mut report)
-            & self.bulk.1.settle(ep, supplies, &mut report);
-        let is_alive = self.control.1.settle(ep, supplies, drop);
+        let failure = self.ordered.settle(ep, supplies, &mut report);
+        let failure = failure.or(self.bulk.1.settle(ep, supplies, &mut report));
+        let is_alive = self.control.1.settle(ep, supplies, drop).is_none();
         self.peer_has_left |= self.stage > Stage::Dialing
             && self.mailbox.word(Word::PeerLeft).load(SeqCst) | self.answer.get() != 0;
         // A dead peer refuses an access as one does that has unmapped it, but the farewell too.
         if !is_alive {
             self.status = Some(Status::ENDPOINT_TIMEOUT);
         }
-        if self.peer_has_left || !is_alive || !is_served {
-            self.abort(Status::INVALID_ADDR);
+        if self.peer_has_left || !is_alive || failure.is_some() {
+            self.abort(failure.unwrap_or(Status::CONNECTION_RESET));
         }
         self.push_out(wire);
         if self.stage == Stage::Leaving && self.is_at_rest() {
@@ -280,6 +325,11 @@ impl Channel {
             self.stage = Stage::Ended;
         }
         self.is_waiting() || self.all_flights().into_iter().any(Flights::is_disturbed)
+    }
+
+    /// False while the library is still returning credits. It has ended, and is dropped after true.
+    pub fn unbind(&mut self) -> bool {
+        self.ep.unbind()
     }
 
     fn all_flights(&self) -> [&Flights; 3] {

@@ -103,16 +103,18 @@ impl Hub {
             // The peer may be closing too, and waiting for room.
             (0..BATCH).map_while(|_| channel.news(&mut Vec::new())).for_each(drop);
         }
-        if channel.advance(&mut self.wire) && !std::mem::replace(&mut entry.in_backlog, true) {
+        let is_busy = channel.advance(&mut self.wire);
+        let is_over = entry.owner == Owner::Gone && channel.stage == Stage::Ended;
+        if is_over && channel.unbind() {
+            return drop(self.entries.remove(&number));
+        }
+        if (is_busy || is_over) && !std::mem::replace(&mut entry.in_backlog, true) {
             self.backlog.push_back(number);
         }
-        match entry.owner {
-            Owner::Gone if channel.stage == Stage::Ended => drop(self.entries.remove(&number)),
-            Owner::Worker { .. } if !entry.in_ready && (mail || channel.has_own_news()) => {
-                entry.in_ready = true;
-                self.ready.push_back(number);
-            }
-            _ => {}
+        let is_heard = matches!(entry.owner, Owner::Worker { .. });
+        if is_heard && !entry.in_ready && (mail || channel.has_own_news()) {
+            entry.in_ready = true;
+            self.ready.push_back(number);
         }
     }
 
@@ -153,7 +155,9 @@ impl Hub {
         self.wire.supplies.room += 1;
         let channel = &mut self.entries.get_mut(&number)?.channel;
         match completion {
-            Completion::Message { arrived, .. } => channel.on_message_completed(arrived),
+            Completion::Message { arrived, .. } => {
+                channel.on_message_completed(arrived, &mut self.wire)
+            }
             Completion::Post { descriptor, outcome } => {
                 channel.on_post_completed(descriptor, outcome)
             }
@@ -185,6 +189,10 @@ impl Hub {
         }
         while let Some(number) = self.ready.pop_front() {
             let Some(entry) = self.entries.get_mut(&number) else { continue };
+            if entry.channel.awaits_last_flush() {
+                self.ready.push_back(number);
+                return None;
+            }
             if let Owner::Worker { cookie, .. } = entry.owner
                 && let Some(news) = entry.channel.news(store)
             {

@@ -124,12 +124,13 @@ impl Ep for UgniEp {
     }
 
     fn flush(&mut self) -> bool {
-        self.connection.with(|channel, _| channel.staged == 0)
+        self.connection.with(|channel, _| channel.flush())
     }
 
-    /// Each staged segment that leaves wakes the worker, and so does the connection's end.
+    /// Each staged segment that leaves wakes the worker, and so do the last one's arrival and the
+    /// connection's end.
     fn arm(&mut self) -> bool {
-        self.connection.with(|channel, _| channel.staged > 0 || channel.stage != Stage::Open)
+        self.connection.with(|channel, _| !channel.is_flushed() || channel.stage != Stage::Open)
     }
 
     fn watch(&mut self) -> Result<()> {
@@ -156,10 +157,16 @@ impl RdmaEp for UgniEp {
     }
 
     unsafe fn start(&mut self, mut work: Work) {
-        work.fenced |= matches!(work.action, Action::Read(at) if at.address == self.beacon.address);
+        let is_beacon =
+            matches!(work.action, Action::Read(at) if at.address == self.beacon.address);
+        work.fenced |= is_beacon;
         // SAFETY: as the caller vouches.
         let job = unsafe { Job::new(work) };
-        self.connection.change(|channel, _| channel.start(job, false));
+        // A flush does not want the answer. A receive does, and must not wait for our messages.
+        self.connection.change(|channel, _| match is_beacon && !job.is_lent() {
+            true => channel.start_receipt(job),
+            false => channel.start(job, false),
+        });
     }
 
     unsafe fn pull(
@@ -193,17 +200,19 @@ impl RdmaEp for UgniEp {
         self.connection.with(|channel, _| channel.mailbox.word(Word::Epoch).store(next, SeqCst));
     }
 
+    fn is_acknowledged(&self) -> bool {
+        self.connection.with(|channel, _| channel.is_acknowledged())
+    }
+
     /// Waits for the posts under way, which the adapter ends whatever the peer does.
     fn halt(&self) {
-        let (number, mut backoff) = (self.connection.number, Backoff::default());
-        self.connection.station.with(|state| {
-            while state.hub.channel(number).0.has_lent() {
-                state.hub.channel(number).0.abort(Status::CANCELED);
-                state.hub.attend(number, false);
-                state.hub.pump();
-                backoff.pause();
-            }
-        });
+        let mut backoff = Backoff::default();
+        // The service thread, which all workers share, gets the lock between rounds.
+        while self.connection.with(|channel, _| channel.has_lent()) {
+            self.connection.change(|channel, _| channel.abort(Status::CANCELED));
+            self.connection.station.with(|state| state.hub.pump());
+            backoff.pause();
+        }
     }
 }
 

@@ -19,6 +19,9 @@ const SEGMENT: usize = 2048 + 128;
 const CREDITS: u16 = 16;
 /// A node has few registrations to give, so one holds this many mailboxes.
 const PER_BLOCK: usize = 32;
+/// A peer may write to a mailbox after its end, and the adapter reuses handles, which is why Cray's
+/// gnilnd has a "purgatory". So many blocks stay registered after their last mailbox has ended.
+const RETIRED: usize = 8;
 const CACHE_LINE: usize = 64;
 /// The buffers of arrived segments that are kept for the next ones.
 const SPARE: usize = 64;
@@ -86,6 +89,9 @@ pub struct Mailboxes {
     size: usize,
     /// The newest block, and how many of its mailboxes are taken.
     block: Option<(Rc<Pinned>, usize)>,
+    /// The blocks that have mailboxes, and those that have none any more, oldest first.
+    in_use: Vec<Rc<Pinned>>,
+    retired: Vec<Rc<Pinned>>,
 }
 
 impl Mailboxes {
@@ -94,15 +100,27 @@ impl Mailboxes {
         // SAFETY: the call writes only its result.
         unsafe { (nic.library.GNI_SmsgBufferSizeNeeded)(&raw mut shape, &raw mut size) }
             .check("sizing a mailbox")?;
-        Ok(Self { size: (size as usize).next_multiple_of(CACHE_LINE), block: None })
+        Ok(Self {
+            size: (size as usize).next_multiple_of(CACHE_LINE),
+            block: None,
+            in_use: Vec::new(),
+            retired: Vec::new(),
+        })
     }
 
     pub fn take(&mut self, nic: &Rc<Nic>, arrivals: &Rc<Cq>) -> Result<Mailbox> {
         let stride = CACHE_LINE + self.size;
         let (block, taken) = match self.block.take().filter(|(_, taken)| *taken < PER_BLOCK) {
             Some(partly_used) => partly_used,
-            // A peer may claim the longest length for a segment at the very end.
-            None => (Rc::new(Pinned::new(nic, PER_BLOCK * stride + SEGMENT, Some(arrivals))?), 0),
+            None => {
+                self.retired.extend(self.in_use.extract_if(.., |it| Rc::strong_count(it) == 1));
+                self.retired.drain(..self.retired.len().saturating_sub(RETIRED));
+                // A peer may claim the longest length for a segment at the very end.
+                let block =
+                    Rc::new(Pinned::new(nic, PER_BLOCK * stride + SEGMENT, Some(arrivals))?);
+                self.in_use.push(block.clone());
+                (block, 0)
+            }
         };
         self.block = Some((block.clone(), taken + 1));
         let location = Location {

@@ -7,10 +7,11 @@ use std::{
     ops::Range,
     ptr::{self, null_mut},
     rc::Rc,
+    time::{Duration, Instant},
 };
 
 use ucs::{
-    Result,
+    Result, Status,
     os::{Mapping, Placement, fork::Generation, host, page_size},
     wire::Reader,
 };
@@ -175,7 +176,7 @@ pub enum Outcome {
     Done,
     /// As while the network is rerouted. Some or all of it may have taken effect.
     Disturbed,
-    Failed,
+    Failed(Status),
 }
 
 /// Something that a peer did.
@@ -223,6 +224,9 @@ impl Cq {
     pub fn completion(&self) -> Option<Completion> {
         let (library, (code, entry)) = (self.nic.library, self.event());
         if !matches!(code, Code::SUCCESS | Code::TRANSACTION_ERROR) {
+            if code != Code::NOT_DONE {
+                _ = code.check("taking a completion").inspect_err(|error| ucs::error!("{error}"));
+            }
             return None;
         }
         // SAFETY: the entry is this queue's, and the calls write only their results.
@@ -243,9 +247,13 @@ impl Cq {
             let outcome = match (library.GNI_GetCompleted)(self.raw, entry, &raw mut descriptor) {
                 Code::SUCCESS if is_good => Outcome::Done,
                 _ if is_transient != 0 => Outcome::Disturbed,
-                _ => Outcome::Failed,
+                _ => Outcome::Failed(Status::INVALID_ADDR),
             };
-            (!descriptor.is_null()).then_some(Completion::Post { descriptor, outcome })
+            if descriptor.is_null() {
+                ucs::error!("uGNI completed a post without saying which, so it will never end");
+                return None;
+            }
+            Some(Completion::Post { descriptor, outcome })
         }
     }
 }
@@ -282,6 +290,15 @@ impl Endpoint {
         }
     }
 
+    /// False while the library has transfers of its own under way, which polling its queue ends.
+    pub fn unbind(&mut self) -> bool {
+        self.is_bound = self.is_bound
+            && !self.nic.generation.is_inherited()
+            // SAFETY: the handle is live.
+            && unsafe { (self.nic.library.GNI_EpUnbind)(self.raw) } == Code::NOT_DONE;
+        !self.is_bound
+    }
+
     /// False if the adapter has no room just now.
     ///
     /// # Safety
@@ -303,12 +320,12 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
+        // A hub unbinds what it removes, so this waits only as the hub ends and wants no events.
+        let deadline = Instant::now() + Duration::from_secs(1);
+        while !self.unbind() && Instant::now() < deadline {
+            self.cq.as_ref().and_then(|cq| cq.completion());
+        }
         // SAFETY: the handle is not used again.
-        self.nic.end(|library| unsafe {
-            if self.is_bound {
-                _ = (library.GNI_EpUnbind)(self.raw);
-            }
-            (library.GNI_EpDestroy)(self.raw)
-        });
+        self.nic.end(|library| unsafe { (library.GNI_EpDestroy)(self.raw) });
     }
 }

@@ -7,7 +7,7 @@
 
 use std::{cell::UnsafeCell, collections::VecDeque, ops::Range, ptr, rc::Rc};
 
-use ucs::Result;
+use ucs::{Result, Status};
 
 use super::{
     nic::{Endpoint, Nic, Outcome, Pinned},
@@ -23,7 +23,8 @@ const WINDOW: usize = 32;
 const ALIGNMENT: usize = 4;
 const BUFFER: usize = 8192;
 const BUFFERS: usize = 64;
-/// How often a put or get is repeated that the network has disturbed. An atomic never is.
+/// How often a put or get is repeated that the network has disturbed. It may have taken effect
+/// already, so an atomic never is, nor a user's put of a word, which may release a lock.
 const RETRIES: u8 = 8;
 
 /// What all posts and messages of a worker draw on.
@@ -149,7 +150,7 @@ struct Flight {
 pub struct Flights {
     all: VecDeque<Flight>,
     /// Nothing after a failure is reported.
-    has_failed: bool,
+    failure: Option<Status>,
 }
 
 impl Flights {
@@ -192,7 +193,7 @@ impl Flights {
             }
             descriptor.post_id = channel.into();
             descriptor.cq_mode |= if job.rings { sys::CQMODE_REMOTE_EVENT } else { 0 };
-            let retries = if descriptor.kind == sys::POST_AMO { 0 } else { RETRIES };
+            let retries = if is_read || job.rings || descriptor.length > 8 { RETRIES } else { 0 };
             let descriptor = Rc::new(UnsafeCell::new(descriptor));
             // SAFETY: the flight keeps the descriptor, and the job's maker vouched for the bytes.
             if !unsafe { ep.post(descriptor.get()) }? {
@@ -233,16 +234,16 @@ impl Flights {
         }
     }
 
-    /// Repeats what was disturbed, and gives `report` the tokens of what is done. False once
-    /// anything has failed.
+    /// Repeats what was disturbed, and gives `report` the tokens of what is done. Gives the
+    /// status of the first failure, once there was one.
     pub fn settle(
         &mut self,
         ep: &Endpoint,
         supplies: &mut Supplies,
         mut report: impl FnMut(u64),
-    ) -> bool {
+    ) -> Option<Status> {
         for flight in self.all.iter_mut().filter(|it| it.outcome == Some(Outcome::Disturbed)) {
-            let may_repeat = flight.retries > 0 && !self.has_failed;
+            let may_repeat = flight.retries > 0 && self.failure.is_none();
             // SAFETY: as when it was first posted.
             let repeat = || unsafe { ep.post(flight.descriptor.get()) };
             match (may_repeat && supplies.room > 0).then(repeat) {
@@ -251,16 +252,18 @@ impl Flights {
                     supplies.room -= 1;
                 }
                 None | Some(Ok(false)) if may_repeat => {}
-                _ => flight.outcome = Some(Outcome::Failed),
+                _ => flight.outcome = Some(Outcome::Failed(Status::ENDPOINT_TIMEOUT)),
             }
         }
-        while let Some(outcome @ (Outcome::Done | Outcome::Failed)) =
+        while let Some(outcome @ (Outcome::Done | Outcome::Failed(_))) =
             self.all.front().and_then(|it| it.outcome)
         {
             let Flight { buffer, local, token, .. } = self.all.pop_front().expect("it was there");
-            self.has_failed |= outcome == Outcome::Failed;
+            if let Outcome::Failed(status) = outcome {
+                self.failure.get_or_insert(status);
+            }
             if let Some((offset, skip)) = buffer {
-                if !self.has_failed && !local.address.is_null() {
+                if self.failure.is_none() && !local.address.is_null() {
                     let source = supplies.buffers.at(offset + skip);
                     // SAFETY: the bytes lie in the buffer, and the job's maker vouched for their
                     // place.
@@ -268,9 +271,9 @@ impl Flights {
                 }
                 supplies.free.push(offset);
             }
-            token.filter(|_| !self.has_failed).map(&mut report);
+            token.filter(|_| self.failure.is_none()).map(&mut report);
         }
-        !self.has_failed
+        self.failure
     }
 
     /// Whether [`Self::settle`] has something to try again.
