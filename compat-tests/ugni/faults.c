@@ -23,8 +23,8 @@ static void start_sends(ucp_ep_h ep, struct op *sends, int count)
 CASE(flushed_sends_outlive_the_sender)
 {
     link_apply();
-    /* With room in the mailbox for all of them, and without. */
-    for (int round = 0; round < 12; round++) {
+    /* With room in the mailbox for all of them, and without, by both kinds of flush. */
+    for (int round = 0; round < 16; round++) {
         int count = round % 2 ? MESSAGES : 6;
         struct peer peer = peer_fork();
         struct node node = node_open(UCP_FEATURE_TAG);
@@ -33,7 +33,7 @@ CASE(flushed_sends_outlive_the_sender)
             struct op sends[MESSAGES];
             send_pattern(ep, 8, MESSAGES);
             start_sends(ep, sends, count);
-            CHECK_OK(ep_flush(ep));
+            CHECK_OK(round & 2 ? ep_flush(ep) : WAIT(ucp_worker_flush_nbx(node.worker, NO_PARAM)));
             _exit(0);
         }
         recv_pattern(node.worker, 8, MESSAGES);

@@ -27,7 +27,10 @@ impl Fabrics {
     /// The cookies of the connections that are not
     /// [acknowledged](crate::rdma::RdmaEp::is_acknowledged).
     pub fn unacknowledged(&self) -> Vec<u64> {
-        self.ib.rc.as_ref().map_or_else(Vec::new, |rc| rc.unacknowledged())
+        let cookies = self.ib.rc.iter().flat_map(|rc| rc.unacknowledged());
+        #[cfg(feature = "ugni")]
+        let cookies = cookies.chain(self.ugni.iter().flat_map(|ugni| ugni.unacknowledged()));
+        cookies.collect()
     }
 
     /// Turns readable at a completion after [`Iface::arm`]. Present if a transport that has such a

@@ -173,6 +173,17 @@ impl Hub {
         }
     }
 
+    /// The cookies of the open channels whose messages have not all arrived.
+    pub fn unacknowledged(&self) -> Vec<u64> {
+        let cookie = |Entry { owner, channel, .. }: &Entry| match (*owner, channel.stage) {
+            (Owner::Worker { cookie, .. }, Stage::Open) if !channel.is_acknowledged() => {
+                Some(cookie)
+            }
+            _ => None,
+        };
+        self.entries.values().filter_map(cookie).collect()
+    }
+
     pub fn may_have_news(&self) -> bool {
         !self.ready.is_empty()
     }

@@ -40,6 +40,10 @@ impl UgniIface {
         ep
     }
 
+    pub(crate) fn unacknowledged(&self) -> Vec<u64> {
+        self.station.iter().flat_map(|it| it.with(|state| state.hub.unacknowledged())).collect()
+    }
+
     #[inline(always)]
     pub(crate) fn has_peers(&self) -> bool {
         self.station.is_some()
