@@ -35,7 +35,8 @@ def test_a_healthy_machine(tool, net_pair):
         device = f"/dev/{name}"
         assert Path(device).exists() or f"no {device}" in findings(report, name, "unavailable")
     assert "not in this rucx" in findings(report, "gaudi", "unavailable")
-    assert "make FEATURES=ugni" in findings(report, "ugni", "unavailable")
+    for words in ("ugni_smsg", "ugni_udt", "ugni_rdma", "make FEATURES=ugni"):
+        assert words in findings(report, "ugni", "unavailable")
     for name, device in [("cuda", "/dev/nvidiactl"), ("rocm", "/dev/kfd")]:
         assert Path(device).exists() or "none is here" in findings(report, name, "unavailable")
     if not list(Path("/sys/class/infiniband").glob("*")):

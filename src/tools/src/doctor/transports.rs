@@ -115,7 +115,7 @@ fn without_dc() -> Finding {
 
 /// `None` if this process has the transports and a launcher's credentials.
 fn without_ugni() -> Option<Finding> {
-    const NEEDS: &str = "it needs a Cray Gemini or Aries adapter";
+    const NEEDS: &str = "ugni_smsg, ugni_udt and ugni_rdma need a Cray Gemini or Aries adapter";
     let finding = |detail| Finding::new("ugni", Status::Unavailable, detail);
     match (cfg!(feature = "ugni"), std::env::var_os("PMI_GNI_COOKIE"), shows("/dev/kgni0")) {
         (false, None, false) => Some(finding(format!(
