@@ -17,7 +17,9 @@ def main():
         made = client.submit(np.arange, 2**21, workers=[first])
         doubled = client.submit(np.multiply, made, 2, workers=[second])
         assert np.array_equal(doubled.result(), np.arange(2**21) * 2)
-        assert set(client.who_has(made)[made.key]) == {first, second}
+        # `who_has` would not do: Dask drops spare copies every two seconds.
+        fetched = client.run(lambda dask_worker: list(dask_worker.transfer_incoming_log))[second]
+        assert [(entry["who"], *entry["keys"]) for entry in fetched] == [(first, made.key)], fetched
 
         matrix = np.arange(1000 * 1000).reshape(1000, 1000)
         blocks = da.from_array(matrix, chunks=250)
