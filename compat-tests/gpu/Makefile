@@ -8,14 +8,15 @@ MODEL := doubles/memory.c doubles/streams.c doubles/ptx.c
 COMMON := $(wildcard common/*.c ../support/*.c)
 UCX := -Icommon -I../support -I$(PREFIX_TREE)/include -L$(PREFIX_TREE)/lib \
        -Wl,-rpath-link,$(PREFIX_TREE)/lib
-DOUBLE := $(COMPILE) -shared -fPIC -fvisibility=hidden -Wl,-Bsymbolic -fno-strict-aliasing
+DOUBLE_HEADERS := $(wildcard doubles/*.h) ../harness/double_support.h
+DOUBLE := $(COMPILE) -I../harness -shared -fPIC -fvisibility=hidden -Wl,-Bsymbolic -fno-strict-aliasing
 
 all: $(addprefix $(OUT)/,suite bench run doubles/libcuda.so.1 doubles/libamdhip64.so)
 
-$(OUT)/doubles/libcuda.so.1: doubles/cuda.c $(MODEL) $(wildcard doubles/*.h) | $(OUT)/doubles
+$(OUT)/doubles/libcuda.so.1: doubles/cuda.c $(MODEL) $(DOUBLE_HEADERS) | $(OUT)/doubles
 	$(DOUBLE) -Wl,-soname,$(@F) $< $(MODEL) -o $@
 
-$(OUT)/doubles/libamdhip64.so: doubles/hip.c $(MODEL) $(wildcard doubles/*.h) | $(OUT)/doubles
+$(OUT)/doubles/libamdhip64.so: doubles/hip.c $(MODEL) $(DOUBLE_HEADERS) | $(OUT)/doubles
 	$(DOUBLE) -Wl,-soname,$(@F) $< $(MODEL) -o $@
 
 $(OUT)/common.o: $(COMMON) $(wildcard common/*.h ../support/*.h doubles/control.h) | $(OUT)/doubles

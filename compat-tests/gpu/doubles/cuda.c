@@ -143,7 +143,7 @@ CUresult cuCtxPushCurrent(CUcontext context)
     ENTER;
     REQUIRE(context, INVALID_CONTEXT);
     if (depth == MAX_DEPTH) {
-        undefined("contexts are pushed and not popped");
+        MISUSE("contexts are pushed and not popped");
     }
     stack[++depth] = (struct context *)context;
     return OK;
@@ -371,7 +371,7 @@ CUresult cuMemGetHandleForAddressRange(void *handle, CUdeviceptr address, size_t
 {
     ENTER_CONTEXT;
     if ((address | length) % 4096 || type != CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD) {
-        undefined("a dma-buf is asked for %zu bytes at %#llx", length, address);
+        MISUSE("a dma-buf is asked for %zu bytes at %#llx", length, address);
     }
     return NOT_SUPPORTED;
 }

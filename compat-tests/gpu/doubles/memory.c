@@ -4,7 +4,6 @@
 
 #include <fcntl.h>
 #include <pthread.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -33,16 +32,6 @@ int model_lock(void)
 void model_unlock(int *unused)
 {
     pthread_mutex_unlock(&mutex);
-}
-
-void undefined(const char *format, ...)
-{
-    va_list args;
-    va_start(args, format);
-    fputs("undefined behaviour on a GPU: ", stderr);
-    vfprintf(stderr, format, args);
-    fputc('\n', stderr);
-    abort();
 }
 
 int device_count(void)
@@ -107,7 +96,7 @@ static int add(struct context *context, enum kind kind, int file, size_t length,
 static void drop(struct allocation *it)
 {
     if (it->in_use) {
-        undefined("%p is given up while a copy uses it", it->base);
+        MISUSE("%p is given up while a copy uses it", it->base);
     }
     struct allocation **link = &allocations;
     while (*link != it) {
@@ -213,7 +202,7 @@ int ipc_close(void *address)
 {
     struct allocation *it = find(address);
     if (!it || it->base != address || it->kind != IMPORTED) {
-        undefined("%p is closed, but was not opened", address);
+        MISUSE("%p is closed, but was not opened", address);
     }
     if (--it->opened == 0) {
         double_control.counts.open_now--;

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "control.h"
+#include "double_support.h"
 
 #include <stdint.h>
 
@@ -65,7 +66,6 @@ extern __thread int capture_mode;
 int model_lock(void);
 void model_unlock(int *unused);
 
-__attribute__((noreturn, format(printf, 1, 2))) void undefined(const char *format, ...);
 int device_count(void);
 const char *status_text(int status);
 /* INJECTED if the test wants this call to fail. */

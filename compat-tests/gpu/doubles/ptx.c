@@ -48,7 +48,7 @@ static int value_named(struct kernel *kernel, const char *name)
         index++;
     }
     if (index == MAX_NAMES) {
-        undefined("the kernel has too many names for the interpreter");
+        MISUSE("the kernel has too many names for the interpreter");
     }
     if (index == kernel->name_count) {
         snprintf(kernel->names[kernel->name_count++], sizeof(kernel->names[0]), "%s", name);
@@ -121,7 +121,7 @@ static char *reach(const struct kernel *kernel, uint64_t address, size_t width)
     bool reached = it && (it->kind == PINNED || it->kind == MANAGED ||
                           it->context->device == kernel->context->device);
     if (!reached || address % width || address + width > (uintptr_t)it->base + it->length) {
-        undefined("a kernel touches %zu bytes at %#lx", width, address);
+        MISUSE("a kernel touches %zu bytes at %#lx", width, address);
     }
     return it->bytes + (address - (uintptr_t)it->base);
 }

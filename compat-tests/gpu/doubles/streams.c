@@ -106,7 +106,7 @@ static int run_until(struct stream *stream, uint64_t number)
 struct stream *stream_new(struct context *context, bool non_blocking)
 {
     if (!non_blocking) {
-        undefined("a stream would wait for the program's default stream");
+        MISUSE("a stream would wait for the program's default stream");
     }
     struct stream *stream = calloc(1, sizeof(*stream));
     stream->context = context;
@@ -144,7 +144,7 @@ int copy_later(struct stream *stream, void *to, const void *from, size_t length)
     struct double_counts *counts = &double_control.counts;
     struct work work = {.length = length};
     if (!stream) {
-        undefined("a copy is put on the program's default stream");
+        MISUSE("a copy is put on the program's default stream");
     }
     if (!resolve(to, length, &work.to) || !resolve(from, length, &work.from)) {
         return INVALID_VALUE;

@@ -33,7 +33,7 @@ static bool by_chance(int one_in)
 
 static bool covers(uint32_t key, struct object *pair, uint64_t start, size_t length, unsigned access)
 {
-    struct object *mr = OBJECT(key < fabric->object_count ? key : 0);
+    struct object *mr = OBJECT(key <= fabric->last_object ? key : 0);
     return mr->kind == MR && mr->pid == pair->pid && mr->pd == pair->pd &&
            (mr->access & access) == access && mr->start <= start && start <= mr->end &&
            length <= mr->end - start;
@@ -50,7 +50,7 @@ static bool move(const struct iovec *own, int count, struct object *other, uint6
     ssize_t moved = !length   ? process_vm_readv(other->pid, &byte, 1, &byte, 1, 0)
                     : is_write ? process_vm_writev(other->pid, own, count, &theirs, 1, 0)
                                : process_vm_readv(other->pid, own, count, &theirs, 1, 0);
-    REQUIRE(moved >= 0 || errno == ESRCH || errno == EFAULT, "cross-memory attach: %m");
+    DEMAND(moved >= 0 || errno == ESRCH || errno == EFAULT, "cross-memory attach: %m");
     return moved >= 0 || errno == EFAULT;
 }
 
@@ -70,7 +70,7 @@ static int deliver(struct pair *pair, struct request *request, const struct iove
     size_t offset = target->kind == UD ? GRH : 0;
     if (!*filling) {
         if (!(*filling = list_pop(&OBJECT(target->rq)->list))) {
-            REQUIRE(target->kind == UD || pair->attr.rnr_retry == 7, "a full receiver fails a send");
+            DEMAND(target->kind == UD || pair->attr.rnr_retry == 7, "a full receiver fails a send");
             return target->kind != UD && move(NULL, 0, target, 0, 0, false) ? LATER : SILENCE;
         }
         if (request->length > 128u << MTU) {
@@ -79,9 +79,9 @@ static int deliver(struct pair *pair, struct request *request, const struct iove
     }
     struct entry *receive = ENTRY(*filling);
     struct ibv_sge buffer = receive->buffer;
-    REQUIRE(offset + request->length <= buffer.length, "a message is longer than its receive");
-    REQUIRE(covers(buffer.lkey, target, buffer.addr, buffer.length, IBV_ACCESS_LOCAL_WRITE),
-            "a receive's buffer is not registered");
+    DEMAND(offset + request->length <= buffer.length, "a message is longer than its receive");
+    DEMAND(covers(buffer.lkey, target, buffer.addr, buffer.length, IBV_ACCESS_LOCAL_WRITE),
+           "a receive's buffer is not registered");
     if (!move(pieces, 2, target, buffer.addr + offset, request->length, true)) {
         return SILENCE;
     }
@@ -105,7 +105,7 @@ static int access_memory(struct request *request, const struct iovec *pieces, st
                                   : IBV_ACCESS_REMOTE_READ;
     uint64_t address = is_atomic ? wr->wr.atomic.remote_addr : wr->wr.rdma.remote_addr;
     uint32_t key = is_atomic ? wr->wr.atomic.rkey : wr->wr.rdma.rkey;
-    REQUIRE(!is_atomic || (address % 8 == 0 && request->length == 8), "an atomic is no word");
+    DEMAND(!is_atomic || (address % 8 == 0 && request->length == 8), "an atomic is no word");
     if (!(target->access & access) || !covers(key, target, address, request->length, access)) {
         /* A target of DC serves others too, and goes on. */
         target->state = target->kind == RC ? IBV_QPS_ERR : target->state;
@@ -133,13 +133,13 @@ static int attempt(struct pair *pair, struct request *request)
     for (int i = 0; i < request->wr.num_sge; i++) {
         struct ibv_sge piece = request->pieces[i];
         unsigned access = is_send || opcode == IBV_WR_RDMA_WRITE ? 0 : IBV_ACCESS_LOCAL_WRITE;
-        REQUIRE(covers(piece.lkey, own, piece.addr, piece.length, access),
-                "a request's buffer is not registered");
+        DEMAND(covers(piece.lkey, own, piece.addr, piece.length, access),
+               "a request's buffer is not registered");
         pieces[i] = (struct iovec){(void *)piece.addr, piece.length};
     }
 
     uint32_t number = own->kind == RC ? own->peer : request->number;
-    struct object *target = OBJECT(number < fabric->object_count ? number : 0);
+    struct object *target = OBJECT(number <= fabric->last_object ? number : 0);
     bool answers = own->kind == RC ? target->kind == RC && target->peer == pair->index &&
                                          target->lid == pair->attr.ah_attr.dlid
                                    : target->kind == (own->kind == UD ? UD : DCT) &&
@@ -148,9 +148,9 @@ static int attempt(struct pair *pair, struct request *request)
     if (!answers || (target->state != IBV_QPS_RTR && target->state != IBV_QPS_RTS)) {
         return SILENCE;
     }
-    REQUIRE(target->mtu == own->mtu, "the two ends have different packet sizes");
-    REQUIRE(own->kind != RC || target->first_packet == pair->attr.sq_psn,
-            "the two ends count packets differently");
+    DEMAND(target->mtu == own->mtu, "the two ends have different packet sizes");
+    DEMAND(own->kind != RC || target->first_packet == pair->attr.sq_psn,
+           "the two ends count packets differently");
     return is_send ? deliver(pair, request, pieces, number) : access_memory(request, pieces, target);
 }
 
@@ -295,10 +295,10 @@ static void wake(struct pair *pair)
 void adapter_take(struct pair *pair, struct request *request)
 {
     enum ibv_qp_state state = OBJECT(pair->index)->state;
-    REQUIRE(state == IBV_QPS_RTS || state == IBV_QPS_ERR, "a pair is not ready to send");
-    REQUIRE(pair->taken++ < pair->cap.max_send_wr, "a send queue overflows");
+    DEMAND(state == IBV_QPS_RTS || state == IBV_QPS_ERR, "a pair is not ready to send");
+    DEMAND(pair->taken++ < pair->cap.max_send_wr, "a send queue overflows");
     if (request->route) {
-        REQUIRE(request->route->ah.pd == pair->ex.qp_base.pd, "a route is of another domain");
+        DEMAND(request->route->ah.pd == pair->ex.qp_base.pd, "a route is of another domain");
         request->route->requests++;
     }
     *(pair->first ? &pair->last->next : &pair->first) = request;

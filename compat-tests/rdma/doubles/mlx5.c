@@ -5,16 +5,16 @@
 
 static void wr_start(struct ibv_qp_ex *qp)
 {
-    REQUIRE(!PAIR(qp)->is_started, "ibv_wr_start twice");
+    DEMAND(!PAIR(qp)->is_started, "ibv_wr_start twice");
     PAIR(qp)->is_started = true;
 }
 
 static struct ibv_send_wr *build(struct ibv_qp_ex *qp, enum ibv_wr_opcode opcode, uint64_t flag)
 {
     struct pair *pair = PAIR(qp);
-    REQUIRE(pair->is_started && !pair->draft, "a request is built out of turn");
-    REQUIRE(pair->operations & flag, "the pair was not made for operation %d", opcode);
-    REQUIRE(!(qp->wr_flags & IBV_SEND_INLINE), "wr_flags has no inline flag");
+    DEMAND(pair->is_started && !pair->draft, "a request is built out of turn");
+    DEMAND(pair->operations & flag, "the pair was not made for operation %d", opcode);
+    DEMAND(!(qp->wr_flags & IBV_SEND_INLINE), "wr_flags has no inline flag");
     pair->draft = calloc(1, sizeof(*pair->draft));
     pair->draft->wr =
         (struct ibv_send_wr){.wr_id = qp->wr_id, .opcode = opcode, .send_flags = qp->wr_flags};
@@ -59,7 +59,7 @@ static void wr_cmp_swp(struct ibv_qp_ex *qp, uint32_t key, uint64_t address, uin
 
 static void set_data(struct pair *pair, size_t count, const struct ibv_sge *pieces, unsigned flags)
 {
-    REQUIRE(pair->draft && !pair->has_data, "data is set out of turn");
+    DEMAND(pair->draft && !pair->has_data, "data is set out of turn");
     pair->has_data = true;
     pair->draft->wr.send_flags |= flags;
     request_gather(pair->draft, pair, pieces, count);
@@ -82,7 +82,7 @@ static void wr_set_inline_list(struct ibv_qp_ex *qp, size_t count, const struct 
 static void wr_set_dc_addr(struct mlx5dv_qp_ex *dv, struct ibv_ah *ah, uint32_t number, uint64_t key)
 {
     struct request *draft = PAIR((char *)dv - offsetof(struct pair, dv))->draft;
-    REQUIRE(draft && !draft->route && ah, "an address is set out of turn");
+    DEMAND(draft && !draft->route && ah, "an address is set out of turn");
     draft->route = (struct route *)ah;
     draft->number = number;
     draft->key = key;
@@ -92,7 +92,7 @@ static int wr_complete(struct ibv_qp_ex *qp)
 {
     LOCKED;
     struct pair *pair = PAIR(qp);
-    REQUIRE(pair->draft && pair->has_data && pair->draft->route, "a request is unfinished");
+    DEMAND(pair->draft && pair->has_data && pair->draft->route, "a request is unfinished");
     fabric->counters.dc_fences += !!(pair->draft->wr.send_flags & IBV_SEND_FENCE);
     adapter_take(pair, pair->draft);
     pair->draft = NULL;
@@ -133,14 +133,14 @@ struct ibv_qp *mlx5dv_create_qp(struct ibv_context *context, struct ibv_qp_init_
 {
     LOCKED;
     bool is_target = own->dc_init_attr.dc_type == MLX5DV_DCTYPE_DCT;
-    REQUIRE(init->qp_type == IBV_QPT_DRIVER && own->comp_mask == MLX5DV_QP_INIT_ATTR_MASK_DC &&
-                (is_target || own->dc_init_attr.dc_type == MLX5DV_DCTYPE_DCI),
-            "it is no DC pair");
-    REQUIRE(init->comp_mask ==
-                (IBV_QP_INIT_ATTR_PD | (is_target ? 0 : IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)),
-            "a DC pair has the attributes %#x", init->comp_mask);
-    REQUIRE(init->pd->context == context, "a domain is of another device");
-    REQUIRE(is_target ? !!init->srq : !init->cap.max_recv_wr, "only a target receives, by an SRQ");
+    DEMAND(init->qp_type == IBV_QPT_DRIVER && own->comp_mask == MLX5DV_QP_INIT_ATTR_MASK_DC &&
+               (is_target || own->dc_init_attr.dc_type == MLX5DV_DCTYPE_DCI),
+           "it is no DC pair");
+    DEMAND(init->comp_mask ==
+               (IBV_QP_INIT_ATTR_PD | (is_target ? 0 : IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)),
+           "a DC pair has the attributes %#x", init->comp_mask);
+    DEMAND(init->pd->context == context, "a domain is of another device");
+    DEMAND(is_target ? !!init->srq : !init->cap.max_recv_wr, "only a target receives, by an SRQ");
     if (lid_of(context) > WITH_DC) {
         errno = EOPNOTSUPP;
         return NULL;

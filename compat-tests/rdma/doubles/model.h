@@ -12,10 +12,9 @@
  */
 #pragma once
 
-#include <errno.h>
+#include "double_support.h"
+
 #include <infiniband/mlx5dv.h>
-#include <stdbool.h>
-#include <stdlib.h>
 #include <string.h>
 
 enum { DEVICES = 3, WITH_DC = 2, MTU = IBV_MTU_4096, MOST_INLINE = 256, RC_READS = 16, DC_READS = 8 };
@@ -65,8 +64,8 @@ struct object {
 
 extern struct fabric {
     struct counters counters;
-    pthread_mutex_t lock;
-    uint32_t object_count, entry_count, free_entries;
+    struct shared_lock lock;
+    uint32_t last_object, last_entry, free_entries;
     struct object objects[1 << 20];
     struct entry entries[1 << 22];
 } *fabric;
@@ -113,12 +112,10 @@ struct pair {
 
 #define OBJECT(index) (&fabric->objects[index])
 #define ENTRY(index) (&fabric->entries[index])
-#define REQUIRE(condition, ...) ((condition) ? (void)0 : misuse(__VA_ARGS__))
 /* Holds the fabric's lock to the end of the block. */
 #define LOCKED __attribute__((cleanup(fabric_unlock))) int locked = fabric_lock()
 
 /* fabric.c */
-__attribute__((noreturn, format(printf, 1, 2))) void misuse(const char *format, ...);
 void fabric_open(void);
 int fabric_lock(void);
 void fabric_unlock(int *locked);

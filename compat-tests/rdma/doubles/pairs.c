@@ -54,7 +54,7 @@ struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *init
 int ibv_destroy_srq(struct ibv_srq *srq)
 {
     LOCKED;
-    REQUIRE(!OBJECT(srq->handle)->users, "a receive queue is destroyed before its pairs");
+    DEMAND(!OBJECT(srq->handle)->users, "a receive queue is destroyed before its pairs");
     receive_queue_end(srq->handle);
     srq->pd->handle--;
     free(srq);
@@ -65,7 +65,7 @@ static int post_receives(uint32_t queue, struct ibv_recv_wr *wr)
 {
     struct list *list = &OBJECT(queue)->list;
     for (; wr; wr = wr->next) {
-        REQUIRE(wr->num_sge == 1, "a receive has %d pieces", wr->num_sge);
+        DEMAND(wr->num_sge == 1, "a receive has %d pieces", wr->num_sge);
         uint32_t entry = entry_new();
         *ENTRY(entry) = (struct entry){.wc.wr_id = wr->wr_id, .buffer = *wr->sg_list};
         list_push(list, entry);
@@ -82,14 +82,14 @@ int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv_recv_w
 int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
 {
     LOCKED;
-    REQUIRE(!qp->srq && qp->state != IBV_QPS_RESET, "a pair takes no receives");
+    DEMAND(!qp->srq && qp->state != IBV_QPS_RESET, "a pair takes no receives");
     return post_receives(OBJECT(qp->handle)->rq, wr);
 }
 
 struct pair *pair_new(enum kind kind, struct ibv_pd *pd, struct ibv_qp_init_attr *init)
 {
-    REQUIRE(init->send_cq && init->recv_cq && !init->sq_sig_all, "a pair lacks a queue");
-    REQUIRE(init->cap.max_send_sge <= 2, "a pair has too many pieces");
+    DEMAND(init->send_cq && init->recv_cq && !init->sq_sig_all, "a pair lacks a queue");
+    DEMAND(init->cap.max_send_sge <= 2, "a pair has too many pieces");
     if (init->cap.max_inline_data > MOST_INLINE) {
         errno = EINVAL;
         return NULL;
@@ -112,7 +112,7 @@ struct pair *pair_new(enum kind kind, struct ibv_pd *pd, struct ibv_qp_init_attr
 struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
 {
     LOCKED;
-    REQUIRE(init->qp_type == IBV_QPT_RC || init->qp_type == IBV_QPT_UD, "no such type of pair");
+    DEMAND(init->qp_type == IBV_QPT_RC || init->qp_type == IBV_QPT_UD, "no such type of pair");
     fabric->counters.rc_pairs += init->qp_type == IBV_QPT_RC;
     return (struct ibv_qp *)pair_new(init->qp_type == IBV_QPT_RC ? RC : UD, pd, init);
 }
@@ -129,18 +129,18 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
     struct object *own = OBJECT(pair->index);
     enum ibv_qp_state state = attr->qp_state;
     if (state == IBV_QPS_ERR) {
-        REQUIRE(mask == IBV_QP_STATE && own->kind != DCT, "a pair cannot be stopped like this");
+        DEMAND(mask == IBV_QP_STATE && own->kind != DCT, "a pair cannot be stopped like this");
         adapter_stop(pair);
         return 0;
     }
-    REQUIRE(state == own->state + 1 && state <= (own->kind == DCT ? IBV_QPS_RTR : IBV_QPS_RTS),
-            "there is no step from state %d to %d", own->state, state);
-    REQUIRE((mask & ~steps[own->kind][state].optional) ==
-                (steps[own->kind][state].needed | IBV_QP_STATE),
-            "the step to state %d has the attributes %#x", state, mask);
-    REQUIRE(!(mask & IBV_QP_PORT) || (attr->port_num == 1 && !attr->pkey_index), "no such port");
-    REQUIRE(!(mask & IBV_QP_AV) || attr->ah_attr.port_num == 1, "a route has no port");
-    REQUIRE(!(mask & IBV_QP_PATH_MTU) || attr->path_mtu - 1 < MTU, "no such packet size");
+    DEMAND(state == own->state + 1 && state <= (own->kind == DCT ? IBV_QPS_RTR : IBV_QPS_RTS),
+           "there is no step from state %d to %d", own->state, state);
+    DEMAND((mask & ~steps[own->kind][state].optional) ==
+               (steps[own->kind][state].needed | IBV_QP_STATE),
+           "the step to state %d has the attributes %#x", state, mask);
+    DEMAND(!(mask & IBV_QP_PORT) || (attr->port_num == 1 && !attr->pkey_index), "no such port");
+    DEMAND(!(mask & IBV_QP_AV) || attr->ah_attr.port_num == 1, "a route has no port");
+    DEMAND(!(mask & IBV_QP_PATH_MTU) || attr->path_mtu - 1 < MTU, "no such packet size");
     if (mask & IBV_QP_MAX_QP_RD_ATOMIC &&
         attr->max_rd_atomic > (own->kind == DCI ? DC_READS : RC_READS)) {
         return EINVAL;
@@ -177,7 +177,7 @@ int ibv_destroy_qp(struct ibv_qp *qp)
     LOCKED;
     struct pair *pair = (struct pair *)qp;
     struct object *own = OBJECT(pair->index);
-    REQUIRE(!pair->is_started, "a pair is destroyed in the middle of a request");
+    DEMAND(!pair->is_started, "a pair is destroyed in the middle of a request");
     adapter_forget(pair);
     clean(pair->cq, pair->index);
     clean(own->cq, pair->index);
@@ -196,13 +196,13 @@ void request_gather(struct request *request, struct pair *pair, const struct ibv
 {
     struct ibv_send_wr *wr = &request->wr;
     bool is_inline = wr->send_flags & IBV_SEND_INLINE;
-    REQUIRE(count <= pair->cap.max_send_sge, "a request has %zu pieces", count);
-    REQUIRE(!is_inline || wr->opcode <= IBV_WR_SEND_WITH_IMM, "a read is inline");
+    DEMAND(count <= pair->cap.max_send_sge, "a request has %zu pieces", count);
+    DEMAND(!is_inline || wr->opcode <= IBV_WR_SEND_WITH_IMM, "a read is inline");
     for (size_t i = 0; i < count; request->length += pieces[i++].length) {
         request->pieces[i] = pieces[i];
         if (is_inline) {
-            REQUIRE(request->length + pieces[i].length <= pair->cap.max_inline_data,
-                    "too many bytes are inline");
+            DEMAND(request->length + pieces[i].length <= pair->cap.max_inline_data,
+                   "too many bytes are inline");
             memcpy(request->inlined + request->length, (void *)pieces[i].addr, pieces[i].length);
         }
     }
@@ -212,13 +212,13 @@ void request_gather(struct request *request, struct pair *pair, const struct ibv
 int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
 {
     LOCKED;
-    REQUIRE(qp->qp_type != IBV_QPT_DRIVER, "DC has no ibv_post_send");
+    DEMAND(qp->qp_type != IBV_QPT_DRIVER, "DC has no ibv_post_send");
     for (; wr; wr = wr->next) {
         struct request *request = calloc(1, sizeof(*request));
         request->wr = *wr;
         request_gather(request, (struct pair *)qp, wr->sg_list, wr->num_sge);
         if (qp->qp_type == IBV_QPT_UD) {
-            REQUIRE(wr->opcode == IBV_WR_SEND && request->length <= 128u << MTU, "no datagram");
+            DEMAND(wr->opcode == IBV_WR_SEND && request->length <= 128u << MTU, "no datagram");
             request->route = (struct route *)wr->wr.ud.ah;
             request->number = wr->wr.ud.remote_qpn;
             request->key = wr->wr.ud.remote_qkey;

@@ -64,7 +64,7 @@ static int poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *completions)
 static int req_notify_cq(struct ibv_cq *cq, int solicited_only)
 {
     LOCKED;
-    REQUIRE(cq->channel && !solicited_only, "a queue cannot be armed");
+    DEMAND(cq->channel && !solicited_only, "a queue cannot be armed");
     OBJECT(cq->handle)->is_armed = true;
     return 0;
 }
@@ -110,7 +110,7 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr)
 
 int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv_port_attr *attr)
 {
-    REQUIRE(port == 1, "no such port");
+    DEMAND(port == 1, "no such port");
     enum ibv_mtu mtu = MTU - (lid_of(context) == 2 && getenv("TEST_SMALL_MTU"));
     *(struct ibv_port_attr *)attr = (struct ibv_port_attr){.state = IBV_PORT_ACTIVE,
                                                            .active_mtu = mtu,
@@ -143,7 +143,7 @@ int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *eve
 
 void ibv_ack_async_event(struct ibv_async_event *event)
 {
-    misuse("an event is acknowledged that was not given");
+    MISUSE("an event is acknowledged that was not given");
 }
 
 const char *ibv_event_type_str(enum ibv_event_type event)
@@ -167,16 +167,16 @@ struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 
 int ibv_dealloc_pd(struct ibv_pd *pd)
 {
-    REQUIRE(!pd->handle, "a domain is freed before %u of its objects", pd->handle);
+    DEMAND(!pd->handle, "a domain is freed before %u of its objects", pd->handle);
     free(pd);
     return 0;
 }
 
 struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length, int access)
 {
-    REQUIRE(access & IBV_ACCESS_LOCAL_WRITE ||
-                !(access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)),
-            "peers may write to memory that the adapter may not");
+    DEMAND(access & IBV_ACCESS_LOCAL_WRITE ||
+               !(access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)),
+           "peers may write to memory that the adapter may not");
     size_t offset = (uintptr_t)address % getpagesize();
     if (!length || msync((char *)address - offset, offset + length, MS_ASYNC)) {
         errno = EFAULT;
@@ -205,7 +205,7 @@ int ibv_dereg_mr(struct ibv_mr *mr)
 struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 {
     LOCKED;
-    REQUIRE(attr->port_num == 1, "a route has no port");
+    DEMAND(attr->port_num == 1, "a route has no port");
     struct route *route = malloc(sizeof(*route));
     *route = (struct route){{pd->context, pd}, attr->dlid};
     pd->handle++;
@@ -215,7 +215,7 @@ struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 int ibv_destroy_ah(struct ibv_ah *ah)
 {
     LOCKED;
-    REQUIRE(!((struct route *)ah)->requests, "a route is destroyed before its requests");
+    DEMAND(!((struct route *)ah)->requests, "a route is destroyed before its requests");
     ah->pd->handle--;
     free(ah);
     return 0;
@@ -231,7 +231,7 @@ struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
 
 int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)
 {
-    REQUIRE(!((struct channel *)channel)->cq, "a channel is destroyed before its queue");
+    DEMAND(!((struct channel *)channel)->cq, "a channel is destroyed before its queue");
     close(channel->fd);
     free(channel);
     return 0;
@@ -242,7 +242,7 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int length, void *user
 {
     LOCKED;
     struct channel *channel = (struct channel *)events;
-    REQUIRE(length > 0 && !(channel && channel->cq), "no such completion queue");
+    DEMAND(length > 0 && !(channel && channel->cq), "no such completion queue");
     struct ibv_cq *cq = malloc(sizeof(*cq));
     *cq = (struct ibv_cq){context, events, user, object_new(CQ, context, NULL), length};
     OBJECT(cq->handle)->list.capacity = length;
@@ -256,8 +256,8 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int length, void *user
 int ibv_destroy_cq(struct ibv_cq *cq)
 {
     LOCKED;
-    REQUIRE(!OBJECT(cq->handle)->users, "a completion queue is destroyed before its pairs");
-    REQUIRE(!cq->comp_events_completed, "a queue's event was not acknowledged");
+    DEMAND(!OBJECT(cq->handle)->users, "a completion queue is destroyed before its pairs");
+    DEMAND(!cq->comp_events_completed, "a queue's event was not acknowledged");
     if (cq->channel) {
         ((struct channel *)cq->channel)->cq = NULL;
     }
@@ -279,6 +279,6 @@ int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void 
 
 void ibv_ack_cq_events(struct ibv_cq *cq, unsigned count)
 {
-    REQUIRE(count <= cq->comp_events_completed, "an event is acknowledged that was not given");
+    DEMAND(count <= cq->comp_events_completed, "an event is acknowledged that was not given");
     cq->comp_events_completed -= count;
 }

@@ -37,7 +37,7 @@ int open(const char *path, int flags, ...)
     if (strcmp(path, DEVICE)) {
         return openat(AT_FDCWD, path, flags, mode);
     }
-    REQUIRE(flags == (O_RDWR | O_CLOEXEC), "the device is opened with other flags");
+    DEMAND(flags == (O_RDWR | O_CLOEXEC), "the device is opened with other flags");
     prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
     opener = getpid();
     was_asked = false;
@@ -54,12 +54,12 @@ static int get_info(struct knem_cmd_info *info)
 
 static int create_region(struct knem_cmd_create_region *create)
 {
-    REQUIRE(create->iovec_nr == 1 || create->iovec_nr == 2, "the double takes one or two segments");
+    DEMAND(create->iovec_nr == 1 || create->iovec_nr == 2, "the double takes one or two segments");
     const struct knem_cmd_param_iovec *head = (void *)create->iovec_array;
     const struct knem_cmd_param_iovec *buffer = head + create->iovec_nr - 1;
-    REQUIRE(head->len && buffer->len, "a segment is empty");
-    REQUIRE(!create->flags, "a region is open to other users, or for a single use");
-    REQUIRE(create->protection && !(create->protection & ~(PROT_READ | PROT_WRITE)), "bad rights");
+    DEMAND(head->len && buffer->len, "a segment is empty");
+    DEMAND(!create->flags, "a region is open to other users, or for a single use");
+    DEMAND(create->protection && !(create->protection & ~(PROT_READ | PROT_WRITE)), "bad rights");
     uint64_t skew = buffer->base % getpagesize();
     if (msync((void *)(buffer->base - skew), buffer->len + skew, MS_ASYNC)) {
         return refuse(EFAULT);
@@ -74,7 +74,7 @@ static int inline_copy(struct knem_cmd_inline_copy *copy)
 {
     const struct knem_cmd_param_iovec *buffer = (void *)copy->local_iovec_array;
     struct entry region;
-    REQUIRE(copy->local_iovec_nr == 1 && !copy->flags, "the double copies one segment, at once");
+    DEMAND(copy->local_iovec_nr == 1 && !copy->flags, "the double copies one segment, at once");
     if (!ledger_find(copy->remote_cookie, &region)) {
         return refuse(EINVAL);
     }
@@ -109,8 +109,8 @@ int ioctl(int file, unsigned long request, ...)
     if (_IOC_TYPE(request) != KNEM_CMD_MAGIC) {
         return syscall(SYS_ioctl, file, request, argument);
     }
-    REQUIRE(file == device && opener == getpid(), "this process did not open the descriptor");
-    REQUIRE(was_asked || request == KNEM_CMD_GET_INFO, "the ABI was not checked");
+    DEMAND(file == device && opener == getpid(), "this process did not open the descriptor");
+    DEMAND(was_asked || request == KNEM_CMD_GET_INFO, "the ABI was not checked");
     if (_IOC_NR(request) == setting("DOUBLE_REFUSED", 0)) {
         return refuse(EPERM);
     }
@@ -125,5 +125,5 @@ int ioctl(int file, unsigned long request, ...)
     case KNEM_CMD_INLINE_COPY:
         return inline_copy(argument);
     }
-    misuse(__func__, "an unknown command");
+    MISUSE("an unknown command");
 }

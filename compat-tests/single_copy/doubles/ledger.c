@@ -16,12 +16,6 @@ static uint64_t last_number;
 static _Atomic uint64_t forks;
 static pthread_mutex_t numbering = PTHREAD_MUTEX_INITIALIZER;
 
-void misuse(const char *function, const char *what)
-{
-    fprintf(stderr, "double: misuse in %s: %s\n", function, what);
-    abort();
-}
-
 int refuse(int error)
 {
     errno = error;
@@ -43,7 +37,7 @@ int reopen(int pid, int descriptor)
 static void start_afresh(void)
 {
     int file = memfd_create("ledger", MFD_CLOEXEC);
-    REQUIRE(dup3(file, LEDGER, O_CLOEXEC) == LEDGER, "no descriptor for the ledger");
+    DEMAND(dup3(file, LEDGER, O_CLOEXEC) == LEDGER, "no descriptor for the ledger");
     close(file);
     counts = (struct counts){0};
 }
@@ -63,7 +57,7 @@ static off_t place_of(uint64_t id)
 
 static void store(uint64_t id, struct entry entry)
 {
-    REQUIRE(pwrite(LEDGER, &entry, sizeof(entry), place_of(id)) == sizeof(entry), "no ledger");
+    DEMAND(pwrite(LEDGER, &entry, sizeof(entry), place_of(id)) == sizeof(entry), "no ledger");
 }
 
 /* The entry with number zero holds the count. */
@@ -111,8 +105,8 @@ bool ledger_find(uint64_t id, struct entry *entry)
 
 void ledger_remove(uint64_t id)
 {
-    REQUIRE(owner_of(id) == getpid(), "the id is another process's");
-    REQUIRE(ledger_find(id, &(struct entry){0}), "the id is unknown, or was removed before");
+    DEMAND(owner_of(id) == getpid(), "the id is another process's");
+    DEMAND(ledger_find(id, &(struct entry){0}), "the id is unknown, or was removed before");
     store(id, (struct entry){0});
     counts.removed++;
 }

@@ -4,7 +4,8 @@
  * owner's pid below the entry's number, and ends with its process. */
 #pragma once
 
-#include <stdbool.h>
+#include "double_support.h"
+
 #include <stdint.h>
 
 struct entry {
@@ -40,9 +41,6 @@ extern struct counts {
 
 /* Each double names the device that access() is to find. */
 extern const char DEVICE[];
-
-#define REQUIRE(condition, what) ((condition) ? (void)0 : misuse(__func__, what))
-__attribute__((noreturn)) void misuse(const char *function, const char *what);
 
 /* Sets errno, and gives -1. */
 int refuse(int error);

@@ -52,22 +52,22 @@ static struct owner {
 static int file_of(size_t size)
 {
     int file = memfd_create("xpmem", MFD_CLOEXEC);
-    REQUIRE(file >= 0 && !ftruncate(file, size), "no file");
+    DEMAND(file >= 0 && !ftruncate(file, size), "no file");
     return file;
 }
 
 static void map_at(void *address, size_t size, int file, off_t offset)
 {
-    REQUIRE(mmap(address, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, offset) ==
-                address,
-            "no mapping");
+    DEMAND(mmap(address, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, offset) ==
+               address,
+           "no mapping");
 }
 
 static int threads_awake(void)
 {
     int count = 0;
     glob_t threads;
-    REQUIRE(!glob("/proc/self/task/*/stat", 0, NULL, &threads), "no threads");
+    DEMAND(!glob("/proc/self/task/*/stat", 0, NULL, &threads), "no threads");
     for (size_t i = 0; i < threads.gl_pathc; i++) {
         char line[64] = "";
         int file = open(threads.gl_pathv[i], O_RDONLY | O_CLOEXEC);
@@ -88,7 +88,7 @@ static void copy_heap_for_child(void)
     for (off_t at = 0; (at = lseek(heap_file, at, SEEK_DATA)) >= 0;) {
         size_t length = lseek(heap_file, at, SEEK_HOLE) - at;
         lseek(childs_file, at, SEEK_SET);
-        REQUIRE(sendfile(childs_file, heap_file, &at, length) > 0, "no copy of the heap");
+        DEMAND(sendfile(childs_file, heap_file, &at, length) > 0, "no copy of the heap");
     }
 }
 
@@ -116,10 +116,10 @@ __attribute__((constructor)) static void share_heap(void)
     mallopt(M_TOP_PAD, HEAP + (1 << 20));
     char *volatile filler = malloc(1 << 20);
     heap = (char *)roundup((uintptr_t)filler + (1 << 20), page);
-    REQUIRE(heap + HEAP <= (char *)sbrk(0), "the heap did not grow");
+    DEMAND(heap + HEAP <= (char *)sbrk(0), "the heap did not grow");
     heap -= page;
     heap_file = file_of(HEAP);
-    REQUIRE(write(heap_file, heap, 2 * page) > 0, "no copy of the heap");
+    DEMAND(write(heap_file, heap, 2 * page) > 0, "no copy of the heap");
     map_at(heap, HEAP, heap_file, 0);
     pthread_atfork(copy_heap_for_child, in_parent, in_child);
 }
@@ -132,9 +132,9 @@ int xpmem_version(void)
 xpmem_segid_t xpmem_make(void *address, size_t size, int permit_type, void *mode)
 {
     uint64_t base = (uintptr_t)address;
-    REQUIRE(permit_type == XPMEM_PERMIT_MODE && (uintptr_t)mode == 0600, "not for the user alone");
+    DEMAND(permit_type == XPMEM_PERMIT_MODE && (uintptr_t)mode == 0600, "not for the user alone");
     size = size == XPMEM_MAXADDR_SIZE ? (1ul << 48) - base : size;
-    REQUIRE(size && base % page == 0 && size % page == 0, "a segment is not whole pages");
+    DEMAND(size && base % page == 0 && size % page == 0, "a segment is not whole pages");
     struct entry segment = {base, size, .heap = (uintptr_t)heap, .heap_file = heap_file};
     return ledger_add(segment, false);
 }
@@ -170,7 +170,7 @@ static void *mourn(void *argument)
             count_touched(one);
         }
     }
-    REQUIRE(!ftruncate(owner->file, 0), "the heap outlives its owner");
+    DEMAND(!ftruncate(owner->file, 0), "the heap outlives its owner");
     pthread_mutex_unlock(&lock);
     close(owner->file);
     close(owner->pidfd);
@@ -197,7 +197,7 @@ static struct permit *permit_of(xpmem_apid_t id)
             return permit;
         }
     }
-    misuse(__func__, id ? "the permit is released, or another process's" : "too many permits");
+    MISUSE("%s", id ? "the permit is released, or another process's" : "too many permits");
 }
 
 xpmem_apid_t xpmem_get(xpmem_segid_t segment, int flags, int permit_type, void *value)
@@ -205,8 +205,8 @@ xpmem_apid_t xpmem_get(xpmem_segid_t segment, int flags, int permit_type, void *
     static _Atomic xpmem_apid_t last_number;
     struct entry entry;
     pthread_t thread;
-    REQUIRE(flags == XPMEM_RDWR, "the module attaches only with the right to write");
-    REQUIRE(permit_type == XPMEM_PERMIT_MODE && !value, "a bad permit");
+    DEMAND(flags == XPMEM_RDWR, "the module attaches only with the right to write");
+    DEMAND(permit_type == XPMEM_PERMIT_MODE && !value, "a bad permit");
     if (getenv("DOUBLE_REFUSED")) {
         return refuse(EACCES);
     }
@@ -217,11 +217,11 @@ xpmem_apid_t xpmem_get(xpmem_segid_t segment, int flags, int permit_type, void *
     }
     struct owner *owner = owners;
     while (!__sync_bool_compare_and_swap((int *)&owner->pid, 0, owner_of(segment))) {
-        REQUIRE(++owner < owners + MOST, "too many permits");
+        DEMAND(++owner < owners + MOST, "too many permits");
     }
     owner->pidfd = pidfd;
     owner->file = file;
-    REQUIRE(!pthread_create(&thread, NULL, mourn, owner), "no thread");
+    DEMAND(!pthread_create(&thread, NULL, mourn, owner), "no thread");
     pthread_detach(thread);
     xpmem_apid_t id = ++last_number << 32 | getpid();
     pthread_mutex_lock(&lock);
@@ -237,7 +237,7 @@ static struct attachment *attachment_at(void *base)
             return one;
         }
     }
-    misuse(__func__, base ? "nothing is attached there" : "too many attachments");
+    MISUSE("%s", base ? "nothing is attached there" : "too many attachments");
 }
 
 static void *attach(struct xpmem_addr from, size_t size)
@@ -254,7 +254,7 @@ static void *attach(struct xpmem_addr from, size_t size)
     }
     /* All that lies beyond a file's end raises SIGBUS. */
     char *base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, HEAP);
-    REQUIRE(base != MAP_FAILED, "no mapping");
+    DEMAND(base != MAP_FAILED, "no mapping");
     uint64_t start = entry.base + from.offset;
     uint64_t first = MAX(start, entry.heap), end = MIN(start + size, entry.heap + HEAP);
     if (first < end) {
@@ -271,8 +271,8 @@ static void *attach(struct xpmem_addr from, size_t size)
 
 void *xpmem_attach(struct xpmem_addr from, size_t size, void *address)
 {
-    REQUIRE(from.apid > 0 && !address, "no permit, or an address that replaces what is there");
-    REQUIRE(size && from.offset % page == 0, "an attachment is empty, or starts within a page");
+    DEMAND(from.apid > 0 && !address, "no permit, or an address that replaces what is there");
+    DEMAND(size && from.offset % page == 0, "an attachment is empty, or starts within a page");
     pthread_mutex_lock(&lock);
     void *base = attach(from, roundup(size, page));
     pthread_mutex_unlock(&lock);
@@ -288,7 +288,7 @@ static void detach(struct attachment *one)
 
 int xpmem_detach(void *base)
 {
-    REQUIRE(base, "no address");
+    DEMAND(base, "no address");
     pthread_mutex_lock(&lock);
     detach(attachment_at(base));
     pthread_mutex_unlock(&lock);
@@ -297,7 +297,7 @@ int xpmem_detach(void *base)
 
 int xpmem_release(xpmem_apid_t id)
 {
-    REQUIRE(id > 0, "no permit");
+    DEMAND(id > 0, "no permit");
     pthread_mutex_lock(&lock);
     *permit_of(id) = (struct permit){0};
     for (struct attachment *one = attachments; one < attachments + MOST; one++) {

@@ -12,25 +12,15 @@
 #ifndef DOUBLE_H
 #define DOUBLE_H
 
-#include <pthread.h>
+#include "double_support.h"
+
 #include <stdatomic.h>
-#include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 enum code { SUCCESS, NOT_DONE, ERROR_RESOURCE = 3, PERMISSION_ERROR = 5, INVALID_STATE = 8,
             NO_MATCH, TRANSACTION_ERROR = 11 };
-
-#define DEMAND(condition, rule)                                                    \
-    do {                                                                           \
-        if (!(condition)) {                                                        \
-            fprintf(stderr, "libugni double: misuse in %s: %s\n", __func__, rule); \
-            abort();                                                               \
-        }                                                                          \
-    } while (0)
 
 struct handle {
     uint64_t number, secret;
@@ -72,8 +62,7 @@ extern struct fabric {
         uint64_t datagrams, messages, fma_puts, fma_gets, bte_puts, bte_gets, atomics;
         uint64_t overtakes, disturbances, overruns, ended_blocks;
     } count;
-    pthread_mutex_t lock;
-    bool is_ready;
+    struct shared_lock lock;
     int ports_used, last_region;
     struct region regions[REGIONS];
     struct port ports[NICS];

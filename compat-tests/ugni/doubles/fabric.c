@@ -1,10 +1,6 @@
 /* Communication domains, registered memory and endpoints. */
 #include "double.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <sys/file.h>
-#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/uio.h>
 
@@ -17,31 +13,17 @@ static unsigned seed = 1;
 __attribute__((constructor)) static void join(void)
 {
     const char *path = getenv("UGNI_DOUBLE_FABRIC");
-    if (!path) {
-        return;
+    if (path) {
+        fabric = shared_map(path, sizeof(*fabric), offsetof(struct fabric, lock));
     }
-    int file = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-    DEMAND(file >= 0 && flock(file, LOCK_EX) == 0 && ftruncate(file, sizeof(*fabric)) == 0,
-           "UGNI_DOUBLE_FABRIC cannot be written");
-    fabric = mmap(NULL, sizeof(*fabric), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    DEMAND(fabric != MAP_FAILED, "UGNI_DOUBLE_FABRIC cannot be mapped");
-    if (!fabric->is_ready) {
-        pthread_mutexattr_t shared;
-        pthread_mutexattr_init(&shared);
-        pthread_mutexattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
-        pthread_mutexattr_setrobust(&shared, PTHREAD_MUTEX_ROBUST);
-        fabric->is_ready = pthread_mutex_init(&fabric->lock, &shared) == 0;
-    }
-    flock(file, LOCK_UN);
-    close(file);
 }
 
 struct use enter(struct nic *nic, bool locks)
 {
     DEMAND(!nic || !atomic_flag_test_and_set(&nic->is_in_use), "two threads use one NIC handle");
     DEMAND(!nic || !locks || nic->pid == getpid(), "a child uses its parent's NIC handle");
-    if (locks && pthread_mutex_lock(&fabric->lock) == EOWNERDEAD) {
-        pthread_mutex_consistent(&fabric->lock);
+    if (locks) {
+        shared_lock(&fabric->lock);
     }
     return (struct use){nic, locks};
 }
@@ -49,7 +31,7 @@ struct use enter(struct nic *nic, bool locks)
 void leave(struct use *use)
 {
     if (use->locks) {
-        pthread_mutex_unlock(&fabric->lock);
+        shared_unlock(&fabric->lock);
     }
     if (use->nic) {
         atomic_flag_clear(&use->nic->is_in_use);
