@@ -34,7 +34,7 @@ pub use self::{
     queues::{Cq, Qp, Srq},
     verbs::{Ah, Context, Mr},
 };
-use crate::{Destinations, Event, Iface, Worker};
+use crate::Worker;
 
 /// The verbs transports of one worker.
 #[derive(Default)]
@@ -77,20 +77,4 @@ impl Ifaces {
     pub fn event_fd(&self) -> Option<BorrowedFd<'_>> {
         self.events.as_ref().map(|events| events.as_fd())
     }
-}
-
-impl Iface for Ifaces {
-    #[inline(always)]
-    fn poll(&mut self, destinations: &mut impl Destinations) -> Option<Event<'_>> {
-        if let Some(event) = self.rc.as_mut().and_then(|rc| rc.poll(destinations)) {
-            return Some(event);
-        }
-        self.ud.as_mut().filter(|ud| ud.has_peers())?.poll(destinations)
-    }
-
-    fn arm(&mut self) -> bool {
-        self.rc.as_mut().is_none_or(|rc| rc.arm()) && self.ud.as_mut().is_none_or(|ud| ud.arm())
-    }
-
-    fn reap(&mut self) {}
 }
