@@ -110,21 +110,21 @@ def test_queue_pairs_do_not_grow_with_peers(double, jobs, peers):
     counters = double.counters()
     print(counters)
     assert (counters["rc_pairs"], counters["targets"]) == (0, 1 + peers)
-    assert counters["most_initiators_on_a_queue"] == 8
+    # One that waits for a dead peer may be set aside.
+    assert 8 <= counters["most_initiators_on_a_queue"] <= 8 + peers // 25
     assert counters["timeouts"] == peers // 25
 
 
-def test_initiators_that_cannot_be_made_are_not_asked_for_at_each_turn(double, jobs):
+def test_one_initiator_outlives_a_dead_peer_when_no_other_can_be_made(double, jobs):
     job = jobs.rust(DC, "a_crowd_is_served_while_some_of_it_dies")
-    assert_all_passed(double.run(job, TEST_DC_PEERS=25, TEST_MOST_INITIATORS=2), 1)
-    # At first and after the one death, each time before and after the caches are emptied.
-    assert 0 < double.counters()["refusals"] <= 4
+    assert_all_passed(double.run(job, TEST_DC_PEERS=25, TEST_MOST_INITIATORS=1), 1)
+    # Another is asked for before and after the caches are emptied, and not at each turn.
+    assert 0 < double.counters()["refusals"] <= 2
 
 
-def test_crossing_closes_cost_no_initiator(double, jobs):
+def test_crossing_closes_reset_no_initiator(double, jobs):
     assert_all_passed(double.run(jobs.rust(DC, "closes_may_cross")), 1)
-    counters = double.counters()
-    assert counters["initiators"] == counters["targets"]
+    assert double.counters()["resets"] == 0
 
 
 #: Each with the counters that must show its traffic.

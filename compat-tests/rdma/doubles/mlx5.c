@@ -124,6 +124,7 @@ static void become_initiator(struct pair *pair, uint64_t operations)
                                   .wr_set_inline_data_list = wr_set_inline_list,
                                   .wr_complete = wr_complete};
     pair->dv.wr_set_dc_addr = wr_set_dc_addr;
+    OBJECT(pair->cq)->initiators_made++;
     uint64_t *most = &fabric->counters.most_initiators_on_a_queue;
     *most += ++OBJECT(pair->cq)->initiators > *most;
 }
@@ -148,7 +149,7 @@ struct ibv_qp *mlx5dv_create_qp(struct ibv_context *context, struct ibv_qp_init_
     /* There is always memory for a queue of one request. */
     const char *most = getenv("TEST_MOST_INITIATORS");
     if (most && init->cap.max_send_wr > 1 &&
-        OBJECT(init->send_cq->handle)->initiators >= strtoul(most, NULL, 10)) {
+        OBJECT(init->send_cq->handle)->initiators_made >= strtoul(most, NULL, 10)) {
         fabric->counters.refusals++;
         errno = ENOMEM;
         return NULL;

@@ -3,7 +3,7 @@
  * and, on the first two, DC. The misuses that it checks for, which are from their manual pages and
  * Linux's mlx5_ib, end the process.
  *
- * TEST_MOST_INITIATORS is how many initiators of a completion queue there is memory for.
+ * TEST_MOST_INITIATORS is how many initiators can ever be made for a completion queue.
  * TEST_SMALL_MTU halves the second adapter's MTU.
  *
  * The fabric is the file /dev/infiniband/uverbs0, which all processes map and use under one lock.
@@ -22,7 +22,7 @@ enum { DEVICES = 3, WITH_DC = 2, MTU = IBV_MTU_4096, MOST_INLINE = 256, RC_READS
 /* What the tests read at the start of the file, in this order. */
 struct counters {
     uint64_t rc_requests, ud_requests, dc_sends, dc_writes, dc_reads, dc_atomics, dc_fences;
-    uint64_t rc_pairs, targets, initiators, most_initiators_on_a_queue, refusals, timeouts;
+    uint64_t rc_pairs, targets, resets, most_initiators_on_a_queue, refusals, timeouts;
 };
 
 /* A completion or a receive. Entries and objects are known by their indices, and 0 is none. */
@@ -51,7 +51,7 @@ struct object {
     uint64_t start, end;
     /* A completion or receive queue */
     struct list list;
-    uint32_t channel, initiators;
+    uint32_t channel, initiators, initiators_made;
     bool is_armed;
     /* A queue pair */
     enum ibv_qp_state state;

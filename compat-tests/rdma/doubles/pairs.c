@@ -122,6 +122,16 @@ struct ibv_qp_ex *ibv_qp_to_qp_ex(struct ibv_qp *qp)
     return ((struct pair *)qp)->operations ? (struct ibv_qp_ex *)qp : NULL;
 }
 
+/* As libmlx5 does, it drops a pair's completions, with the receives in them. */
+static void clean(uint32_t cq, uint32_t pair)
+{
+    struct list *list = &OBJECT(cq)->list;
+    for (uint32_t left = list->count; left; left--) {
+        uint32_t entry = list_pop(list);
+        ENTRY(entry)->wc.qp_num == pair ? entry_free(entry) : list_push(list, entry);
+    }
+}
+
 int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
 {
     LOCKED;
@@ -131,6 +141,16 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
     if (state == IBV_QPS_ERR) {
         DEMAND(mask == IBV_QP_STATE && own->kind != DCT, "a pair cannot be stopped like this");
         adapter_stop(pair);
+        return 0;
+    }
+    if (state == IBV_QPS_RESET) {
+        DEMAND(mask == IBV_QP_STATE && own->kind == DCI, "only an initiator's reset is imitated");
+        adapter_forget(pair);
+        clean(pair->cq, pair->index);
+        pair->stopped_at = pair->taken = pair->silent = 0;
+        pair->is_busy = false;
+        qp->state = own->state = state;
+        fabric->counters.resets++;
         return 0;
     }
     DEMAND(state == own->state + 1 && state <= (own->kind == DCT ? IBV_QPS_RTR : IBV_QPS_RTS),
@@ -156,20 +176,9 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
     TAKE(TIMEOUT, pair->attr.timeout, timeout);
     TAKE(RETRY_CNT, pair->attr.retry_cnt, retry_cnt);
     TAKE(RNR_RETRY, pair->attr.rnr_retry, rnr_retry);
-    fabric->counters.initiators += own->kind == DCI && state == IBV_QPS_RTS;
     qp->state = own->state = state;
     qp->qp_num = state == IBV_QPS_RTR ? pair->index : qp->qp_num;
     return 0;
-}
-
-/* As libmlx5 does, it drops a pair's completions, with the receives in them. */
-static void clean(uint32_t cq, uint32_t pair)
-{
-    struct list *list = &OBJECT(cq)->list;
-    for (uint32_t left = list->count; left; left--) {
-        uint32_t entry = list_pop(list);
-        ENTRY(entry)->wc.qp_num == pair ? entry_free(entry) : list_push(list, entry);
-    }
 }
 
 int ibv_destroy_qp(struct ibv_qp *qp)

@@ -197,7 +197,7 @@ pub(super) const RC_RETRY_COUNT: Setting = setting(
 pub(super) const DC_NUM_DCI: Setting = setting(
     "UCX_DC_MLX5_NUM_DCI",
     "32",
-    "The most DC initiators of a worker on one port, and so the peers that it sends to at once.",
+    "The DC initiators of a worker on one port, besides those that wait for silent peers.",
     |s, text| number(text, 1..=1024).map(|count| set(&mut s.rdma.dc_initiators, count)),
 );
 

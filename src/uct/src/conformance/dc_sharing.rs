@@ -192,17 +192,38 @@ fn busy_peers_get_equal_turns() {
 }
 
 #[test]
-fn probes_of_silent_peers_leave_an_initiator_to_the_others() {
-    let settings = [("DC_MLX5_NUM_DCI", "2"), ("RC_TIMEOUT", "inf"), ("KEEPALIVE_INTERVAL", "5ms")];
-    let Some(mut star) = Star::new(6, &settings) else { return };
-    star.peers[..4].fill_with(|| None);
-    // Their probes are never answered, and may not take both initiators.
+fn peers_that_never_answer_hold_up_nobody_else() {
+    const SILENT: usize = 40;
+    let settings = [("RC_TIMEOUT", "inf"), ("IB_RX_QUEUE_LEN", "512")];
+    let Some(mut star) = Star::new(SILENT + 1, &settings) else { return };
+    star.peers[..SILENT].fill_with(|| None);
+    // They are more than the initiators, and their full queues more than the port has room for.
+    let hub = &mut star.hub;
+    for end in &mut hub.ends[..SILENT] {
+        end.lane.set_lingering(false);
+        while end.lane.send_short(0, [&[]; 3]) {}
+    }
+    until("the live peer's turn comes", || {
+        hub.node.worker.waker.as_ref().unwrap().clear();
+        if hub.node.ifaces.arm() && hub.ends[SILENT].lane.arm() {
+            assert!(hub.node.is_woken(DEADLINE), "nothing woke it");
+        }
+        hub.poll();
+        hub.ends[SILENT].try_send()
+    });
+    star.serve(SILENT, 50);
+}
+
+#[test]
+fn probes_that_are_never_answered_hold_up_nobody_else() {
+    let settings = [("DC_MLX5_NUM_DCI", "1"), ("RC_TIMEOUT", "inf"), ("KEEPALIVE_INTERVAL", "5ms")];
+    let Some(mut star) = Star::new(3, &settings) else { return };
+    star.peers[..2].fill_with(|| None);
+    star.hub.ends.iter_mut().for_each(|end| end.lane.set_lingering(false));
+    star.end(2).lane.set_lingering(false);
     for _ in 0..4 {
         std::thread::sleep(Duration::from_millis(10));
-        (4..6).for_each(|peer| star.serve(peer, 50));
-    }
-    for member in star.peers.iter_mut().flatten().chain([&mut star.hub]) {
-        member.ends.iter_mut().for_each(|end| end.lane.set_lingering(false));
+        star.serve(2, 50);
     }
 }
 
@@ -281,7 +302,7 @@ fn a_close_takes_back_nothing_from_other_peers() {
     assert_eq!(epoch(&star), before);
 }
 
-/// The double counts the initiators that this takes.
+/// The double counts the resets that this takes.
 #[test]
 fn closes_may_cross() {
     let Some(mut star) = Star::new(4, &[("DC_MLX5_NUM_DCI", "1")]) else { return };

@@ -4,7 +4,7 @@ use std::{
     os::fd::OwnedFd,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::*},
+        atomic::{AtomicU8, Ordering::*},
     },
 };
 
@@ -16,25 +16,38 @@ use crate::Worker;
 
 /// Calls a worker away from its completion queues, or wakes it: a device has news, or a timer ran out.
 pub struct Alarm {
-    raised: AtomicBool,
+    raised: AtomicU8,
     waker: Option<Arc<Waker>>,
 }
 
 impl Alarm {
+    const HEALTH: u8 = 1;
+    const TIMER: u8 = 2;
+
+    /// Asks for a check of all ports and peers.
     pub fn raise(&self) {
-        self.raised.store(true, Release);
+        self.raise_for(Self::HEALTH);
+    }
+
+    /// Asks only for a look at the timers.
+    pub fn raise_for_timer(&self) {
+        self.raise_for(Self::TIMER);
+    }
+
+    fn raise_for(&self, cause: u8) {
+        self.raised.fetch_or(cause, Release);
         self.waker.iter().for_each(|waker| waker.wake());
     }
 
     #[inline(always)]
     pub fn is_raised(&self) -> bool {
-        self.raised.load(Relaxed)
+        self.raised.load(Relaxed) != 0
     }
 
-    /// Whether it was raised since the last call.
+    /// Lowers it, and tells whether a check was asked for.
     #[inline(always)]
     pub fn take(&self) -> bool {
-        self.is_raised() && self.raised.swap(false, Acquire)
+        self.is_raised() && self.raised.swap(0, Acquire) & Self::HEALTH != 0
     }
 }
 
@@ -49,7 +62,7 @@ pub struct BaseIface {
 
 impl BaseIface {
     pub(super) fn new(worker: &Arc<Worker>, events: Option<Arc<OwnedFd>>) -> Self {
-        let alarm = Alarm { raised: false.into(), waker: worker.waker.clone() };
+        let alarm = Alarm { raised: 0.into(), waker: worker.waker.clone() };
         Self { worker: worker.clone(), alarm: Arc::new(alarm), events }
     }
 }

@@ -110,6 +110,11 @@ impl Initiator {
         }
     }
 
+    /// Drops its requests and their completions, and leaves it fit to be started again.
+    pub fn reset(&self) -> Result<()> {
+        self.qp.modify(QPS_RESET, QpAttr::default(), 0)
+    }
+
     /// Posts one request of at most one piece. If it is a send, `trailer` follows its bytes.
     ///
     /// # Safety

@@ -379,6 +379,14 @@ impl Channel {
         Some(())
     }
 
+    /// Has a DC peer probed when its turn comes, unless it is being probed.
+    pub fn queue_probe(self: &Rc<Self>) {
+        if self.first.signalled.borrow().iter().all(|signal| signal.kind != Kind::Probe) {
+            self.must_probe.set(true);
+            self.advance();
+        }
+    }
+
     /// Posts what waits and has room, and has the poller come back for the rest.
     pub fn advance(self: &Rc<Self>) {
         let is_done = match self.life.get() {

@@ -145,7 +145,7 @@ impl RcEp {
 
     #[cfg(all(test, not(loom)))]
     pub(crate) fn pose_as(&self, other: &Self) {
-        self.channel.pose_as(&other.channel);
+        self.channel.first.pose_as(&other.channel.first);
     }
 
     pub(crate) fn set_lingering(&self, lingers: bool) {

@@ -163,9 +163,14 @@ impl RcPoller {
     /// True if the alarm was raised, which the caller may take for a tick of its own.
     #[inline(never)]
     fn attend(&mut self) -> bool {
-        let is_raised = self.base.alarm.take();
+        let is_raised = self.base.alarm.is_raised();
         if is_raised {
-            self.check_health();
+            if self.base.alarm.take() {
+                self.check_health();
+            }
+            for station in &self.stations {
+                station.initiators.iter().for_each(|own| own.tick(station));
+            }
         }
         self.advance_waiting();
         is_raised
@@ -359,8 +364,7 @@ impl Channel {
         match signal.kind {
             // It never said that it closed. On RC there would have been no answer.
             _ if is_gone => return self.lose(Status::ENDPOINT_TIMEOUT),
-            Kind::Plain => {}
-            Kind::Probe => rail.end_probe(),
+            Kind::Plain | Kind::Probe => {}
             Kind::Ordered => self.reading.end(),
             Kind::Bulk => rail.bulk_reads.update(|reads| reads - 1),
             Kind::Last => self.end(),
@@ -370,7 +374,7 @@ impl Channel {
         Some(Event::Completed { cookie: self.cookie, token })
     }
 
-    /// In DC, taking our own last segment back would cost an initiator. It is left to complete, but
+    /// In DC, taking our own last segment back would reset an initiator. It is left to complete, but
     /// not waited for, since the peer may be gone by then.
     #[cold]
     fn closed_by_peer(&self) -> Option<Event<'static>> {

@@ -28,6 +28,8 @@ use crate::{
 
 /// Presence words are registered this many at a time.
 const WORDS: u32 = 256;
+/// The most initiators beyond `UCX_DC_MLX5_NUM_DCI`, for peers that do not answer.
+const SET_ASIDE: u32 = 1024;
 
 /// Fails, with the reason, unless the port's adapter has DC. Its driver tells only by refusing a
 /// queue pair.
@@ -76,6 +78,12 @@ impl DcIface {
 
     pub(super) fn initiator(&self) -> Result<Initiator> {
         initiator(&self.rc)
+    }
+
+    /// Takes an initiator's requests back. Unlike making another, that needs no memory.
+    pub(super) fn restart(&self, initiator: &Initiator) -> Result<()> {
+        initiator.reset()?;
+        initiator.start(own_attributes(&self.rc.ib, initiator.qp.number)?)
     }
 
     fn terminal(self: &Arc<Self>) -> Result<Terminal> {
@@ -128,7 +136,7 @@ impl Variant for DcIface {
             key,
             numbers: 1.into(),
             presences: Mutex::default(),
-            tags: Pool::new(ib.domain(), initiators, Tag::LENGTH)?,
+            tags: Pool::new(ib.domain(), initiators + SET_ASIDE, Tag::LENGTH)?,
             rc,
         })
     }

@@ -13,7 +13,7 @@ use std::cell::Cell;
 use ucs::{Result, wire::Reader};
 
 pub(crate) use self::iface::{DcIface, query_dc_devices};
-use self::turns::{Probe, Turn};
+use self::turns::Turn;
 pub(super) use self::{iface::Terminal, turns::Initiators};
 use super::{Remote, pair::End};
 use crate::ib::{Ah, Path, mlx5::Destination};
@@ -73,7 +73,6 @@ pub(super) struct Circuit {
     peer: Card,
     destination: Destination,
     turn: Cell<Turn>,
-    probe: Cell<Probe>,
     /// Whether it has posted a request that no answer from the peer's beacon has followed.
     pub has_sent: Cell<bool>,
 }
@@ -86,7 +85,6 @@ impl Circuit {
             peer,
             destination: Destination { route, number: end.number, key: peer.key },
             turn: Turn::Away.into(),
-            probe: Probe::None.into(),
             has_sent: false.into(),
         }))
     }

@@ -6,21 +6,27 @@
 //!
 //! A rail has room only while it holds an initiator. It keeps that until another needs one. While
 //! others wait, its room is not renewed, and they are served in the order in which they asked.
+//!
+//! A request to a peer that is dead, or has no receives left, cannot be taken back without failing
+//! its connection. Its initiator is set aside instead: it no longer counts, and another is made.
 
 use std::{
     cell::{Cell, RefCell},
     collections::VecDeque,
-    rc::Rc,
     sync::Arc,
+    time::Duration,
 };
 
-use ucs::{os::service::lock, wire::Reader};
+use ucs::{
+    os::service::{self, Task, lock},
+    wire::Reader,
+};
 
 use super::{Circuit, DcIface, Tag};
 use crate::ib::{
     mlx5::Initiator,
     rc::{
-        channel::{Channel, Rail},
+        channel::Rail,
         station::{NOBODY, SENT, Station},
     },
     sys::{self, SendWr, Wc},
@@ -30,6 +36,8 @@ use crate::ib::{
 const TURN: u32 = 32;
 /// Such a rail's endpoint has this many polls to begin. It may have nothing to send any more.
 const OFFER: u8 = 8;
+/// While rails wait, an initiator is set aside that gets no answer from one tick to the next.
+const TICK: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Turn {
@@ -39,47 +47,52 @@ pub(super) enum Turn {
     Seated(usize),
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Probe {
-    None,
-    Queued,
-    Begun,
-}
-
 #[derive(Default)]
 struct Seat {
-    /// Made at the first need, and anew after a failure.
+    /// Made at the first need.
     initiator: Option<Initiator>,
     /// The number of a rail.
     holder: Option<u32>,
+    /// The requests whose completions have not been handled, and not even taken from the queue.
     unconfirmed: u32,
+    unanswered: u32,
+    /// The ticks for which it has awaited an answer.
+    silence: u8,
     /// The polls for which it is still kept for its holder.
     offer: u8,
 }
 
 pub struct Initiators {
     seats: RefCell<Vec<Seat>>,
-    /// While it has a rail, no initiator is free.
+    /// While it has a rail, no initiator is free, and the timer runs.
     queue: RefCell<VecDeque<u32>>,
-    /// Probes are what finds dead peers, each of which holds an initiator until the timeout. They
-    /// get half of them at most, rounded up.
-    probes: RefCell<VecDeque<u32>>,
-    spare_probes: Cell<u32>,
+    timer: RefCell<Option<Task>>,
     /// An initiator could not be made. Each attempt is slow, and may empty the registration caches.
     is_short: Cell<bool>,
+    is_dismissed: Cell<bool>,
     iface: Arc<DcIface>,
+}
+
+/// Whether another initiator would be within `UCX_DC_MLX5_NUM_DCI`.
+fn may_have_more(seats: &[Seat], station: &Station) -> bool {
+    let counted = seats.iter().filter(|seat| seat.initiator.is_some() && seat.silence < 2);
+    counted.count() < station.iface.ib.base.worker.settings.rdma.dc_initiators as usize
+}
+
+/// The most requests that a rail may have under way. Silent peers so cannot take all of the port's.
+fn depth(station: &Station) -> u32 {
+    (station.room.get() / 64).clamp(1, station.iface.tx_length)
 }
 
 impl Initiators {
     pub fn new(iface: Arc<DcIface>) -> Box<Self> {
-        let mut first = lock(&iface.first_initiator).take();
-        let seat = |_| Seat { initiator: first.take(), ..Seat::default() };
+        let first = Seat { initiator: lock(&iface.first_initiator).take(), ..Seat::default() };
         Box::new(Self {
-            seats: Vec::from_iter((0..iface.tags.count).map(seat)).into(),
-            is_short: false.into(),
+            seats: vec![first].into(),
             queue: RefCell::default(),
-            probes: RefCell::default(),
-            spare_probes: iface.tags.count.div_ceil(2).into(),
+            timer: RefCell::default(),
+            is_short: false.into(),
+            is_dismissed: false.into(),
             iface,
         })
     }
@@ -89,33 +102,43 @@ impl Initiators {
     pub fn attribute(&self, station: &Station, completions: &mut [Wc], count: usize) {
         for completion in &mut completions[..count] {
             let rail = match completion.wr_id {
-                SENT => self.holder_of(completion.qp_num),
+                SENT => self.answered(completion.qp_num),
                 _ => addressee(station, completion),
             };
             completion.qp_num = rail.unwrap_or(NOBODY);
         }
     }
 
-    fn holder_of(&self, number: u32) -> Option<u32> {
+    /// Notes a completion of the initiator with this number, and gives its holder.
+    fn answered(&self, number: u32) -> Option<u32> {
         let is_it =
-            |seat: &&Seat| seat.initiator.as_ref().is_some_and(|own| own.qp.number == number);
-        self.seats.borrow().iter().find(is_it)?.holder
+            |seat: &&mut Seat| seat.initiator.as_ref().is_some_and(|own| own.qp.number == number);
+        let mut seats = self.seats.borrow_mut();
+        let seat = seats.iter_mut().find(is_it)?;
+        (seat.unanswered, seat.silence) = (seat.unanswered.saturating_sub(1), 0);
+        seat.holder
     }
 
     /// An initiator that nobody needs, or else a new one. An error means that there is none at all.
-    fn vacancy(&self) -> ucs::Result<Option<usize>> {
+    fn vacancy(&self, station: &Station) -> ucs::Result<Option<usize>> {
         let mut seats = self.seats.borrow_mut();
         let is_free =
             |seat: &Seat| seat.initiator.is_some() && seat.unconfirmed == 0 && seat.offer == 0;
         if let Some(index) = seats.iter().position(is_free) {
             return Ok(Some(index));
         }
-        let empty = seats.iter().position(|seat| seat.initiator.is_none());
-        let Some(index) = empty.filter(|_| !self.is_short.get()) else {
+        let index = seats.iter().take_while(|seat| seat.initiator.is_some()).count();
+        let is_full = index == self.iface.tags.count as usize || !may_have_more(&seats, station);
+        if is_full || self.is_short.get() {
             return Ok(None);
-        };
+        }
         match self.iface.initiator() {
-            Ok(initiator) => seats[index].initiator = Some(initiator),
+            Ok(initiator) => {
+                if index == seats.len() {
+                    seats.push(Seat::default());
+                }
+                seats[index].initiator = Some(initiator);
+            }
             Err(error) if seats.iter().any(|seat| seat.initiator.is_some()) => {
                 ucs::warn_once!("dc_mlx5 goes on with fewer initiators: {error}");
                 self.is_short.set(true);
@@ -139,7 +162,7 @@ impl Initiators {
 
     /// Gives `rail` an initiator with room for so many requests. False if it has to wait for one.
     fn seat(&self, rail: &Rail, room: u32) -> bool {
-        let index = match self.vacancy() {
+        let index = match self.vacancy(&rail.station) {
             Ok(Some(index)) => index,
             Ok(None) => return false,
             Err(error) => {
@@ -169,7 +192,7 @@ impl Initiators {
             if rail.is_stopped.get() {
                 continue;
             }
-            if !self.seat(rail, TURN.min(station.iface.tx_length)) {
+            if !self.seat(rail, TURN.min(depth(station))) {
                 return self.queue.borrow_mut().push_front(number);
             }
             channel.advance();
@@ -180,16 +203,30 @@ impl Initiators {
         }
     }
 
-    fn begin_probes(&self, station: &Station) {
-        while self.spare_probes.get() > 0
-            && let Some(number) = pop(&self.probes)
-        {
-            if let Some((channel, _)) = station.find(number) {
-                self.spare_probes.update(|spare| spare - 1);
-                channel.first.shared().0.probe.set(Probe::Begun);
-                channel.must_probe.set(true);
-                channel.advance();
-            }
+    fn start_timer(&self, station: &Station) {
+        let timer = &mut *self.timer.borrow_mut();
+        if timer.is_none() {
+            let alarm = station.iface.ib.base.alarm.clone();
+            let task = service::spawn(async move {
+                service::sleep(TICK).await;
+                alarm.raise_for_timer();
+            });
+            *timer = task.inspect_err(|error| ucs::warn_once!("{error}")).ok();
+        }
+    }
+
+    /// Sets silent initiators aside, if the timer has run out.
+    pub fn tick(&self, station: &Station) {
+        if self.timer.borrow_mut().take_if(|timer| timer.is_finished()).is_none() {
+            return;
+        }
+        station.collect();
+        for seat in self.seats.borrow_mut().iter_mut().filter(|seat| seat.unanswered > 0) {
+            seat.silence = seat.silence.saturating_add(1);
+        }
+        self.serve(station);
+        if !self.queue.borrow().is_empty() {
+            self.start_timer(station);
         }
     }
 
@@ -201,7 +238,7 @@ impl Initiators {
     /// At the worker's end, nobody gets another turn.
     pub fn dismiss(&self) {
         self.queue.take();
-        self.probes.take();
+        self.is_dismissed.set(true);
     }
 }
 
@@ -241,15 +278,16 @@ impl Rail {
     #[inline(never)]
     pub fn ask_for_turn(&self) -> bool {
         let Some(turn) = self.turn().filter(|_| !self.is_stopped.get()) else { return false };
-        let ((circuit, pool), length) = (self.shared(), self.station.iface.tx_length);
+        let ((circuit, pool), length) = (self.shared(), depth(&self.station));
         let is_first = pool.queue.borrow().is_empty();
         match turn {
             Turn::Seated(index) if is_first => {
-                self.room.set(length - pool.seats.borrow()[index].unconfirmed);
+                self.room.set(length.saturating_sub(pool.seats.borrow()[index].unconfirmed));
             }
             Turn::Away if !(is_first && pool.seat(self, length)) => {
                 circuit.turn.set(Turn::Queued);
                 pool.queue.borrow_mut().push_back(self.number);
+                pool.start_timer(&self.station);
             }
             _ => {}
         }
@@ -281,10 +319,11 @@ impl Rail {
         let (circuit, pool) = self.shared();
         let seat = &mut pool.seats.borrow_mut()[index];
         (seat.unconfirmed, seat.offer) = (seat.unconfirmed + 1, 0);
+        seat.unanswered += 1;
         circuit.has_sent.set(true);
         let tag = pool.iface.tags.sge(index as u32, Tag::LENGTH);
         // SAFETY: as the caller vouches. The tag and the circuit stay until the request has
-        // completed, or the initiator is destroyed.
+        // completed, or the initiator is reset.
         let post = |own: &Initiator| unsafe { own.post(request, tag, &circuit.destination) };
         seat.initiator.as_ref().is_some_and(|own| post(own).is_ok())
     }
@@ -304,7 +343,7 @@ impl Rail {
         true
     }
 
-    /// Ends its circuit. Requests under way can only be taken back with their initiator.
+    /// Ends its circuit. Requests under way can only be taken back by resetting their initiator.
     pub fn leave(&self) {
         let Some(turn) = self.turn() else { return };
         let (circuit, pool) = self.shared();
@@ -312,45 +351,29 @@ impl Rail {
         circuit.own.close();
         circuit.turn.set(Turn::Away);
         if let Turn::Seated(index) = turn {
-            let Seat { initiator, unconfirmed, .. } =
-                std::mem::take(&mut pool.seats.borrow_mut()[index]);
-            pool.seats.borrow_mut()[index].initiator = initiator.filter(|_| unconfirmed == 0);
-            if unconfirmed > 0 {
+            let mut seats = pool.seats.borrow_mut();
+            let Seat { initiator, unconfirmed, .. } = std::mem::take(&mut seats[index]);
+            seats[index].initiator = initiator.filter(|own| {
+                !pool.is_dismissed.get()
+                    && may_have_more(&seats, &self.station)
+                    && (unconfirmed == 0 || pool.iface.restart(own).is_ok())
+            });
+            if seats[index].initiator.is_none() {
                 pool.allow_more();
             }
+            while seats.pop_if(|seat| seat.initiator.is_none()).is_some() {}
+            drop(seats);
             pool.serve(&self.station);
         }
-        self.end_probe();
     }
 
-    /// A probe has been answered, or never will be.
-    pub fn end_probe(&self) {
-        if self.circuit.as_ref().is_some_and(|own| own.probe.replace(Probe::None) == Probe::Begun) {
-            let pool = self.shared().1;
-            pool.spare_probes.update(|spare| spare + 1);
-            pool.begin_probes(&self.station);
-        }
-    }
-}
-
-impl Channel {
     /// Puts another connection's number into its tags, until it loses its initiator.
     #[cfg(all(test, not(loom)))]
     pub fn pose_as(&self, other: &Self) {
-        self.first.ask_for_turn();
-        let Some(Turn::Seated(index)) = self.first.turn() else { panic!("it has no initiator") };
-        let (circuit, pool) = self.first.shared();
-        let tag = Tag { number: other.first.shared().0.peer.tag.number, ..circuit.peer.tag };
+        self.ask_for_turn();
+        let Some(Turn::Seated(index)) = self.turn() else { panic!("it has no initiator") };
+        let (circuit, pool) = self.shared();
+        let tag = Tag { number: other.shared().0.peer.tag.number, ..circuit.peer.tag };
         pool.write_tag(index, tag);
-    }
-
-    /// Has a DC peer probed when its turn comes.
-    pub fn queue_probe(self: &Rc<Self>) {
-        let (circuit, pool) = self.first.shared();
-        if circuit.probe.get() == Probe::None {
-            circuit.probe.set(Probe::Queued);
-            pool.probes.borrow_mut().push_back(self.first.number);
-            pool.begin_probes(&self.first.station);
-        }
     }
 }
