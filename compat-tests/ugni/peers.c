@@ -37,21 +37,6 @@ CASE(crowd_and_its_hub_dial_each_other_at_once)
     node_close(&hub);
 }
 
-CASE(hub_outlives_its_visitors)
-{
-    link_apply();
-    struct node hub = node_open(UCP_FEATURE_TAG);
-    void *address = worker_address(hub.worker, NULL);
-    for (int i = 0; i < atoi(option("visitors", "")); i++) {
-        ucp_worker_h visitor = worker_open(hub.context, NULL);
-        send_pattern(ep_open(visitor, address, NULL), 8, i);
-        recv_pattern(hub.worker, 8, i);
-        worker_close(visitor);
-    }
-    /* The hub's blocks would end with it. */
-    _exit(0);
-}
-
 static void expect_unreachable(ucp_worker_h worker, const void *address)
 {
     struct ep_failure failure = {0};

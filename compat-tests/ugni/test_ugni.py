@@ -21,7 +21,7 @@ SOAK = [pytest.mark.soak]
 Counts = namedtuple(
     "Counts",
     "datagrams messages fma_puts fma_gets bte_puts bte_gets atomics "
-    "overtakes disturbances overruns ended_blocks",
+    "overtakes disturbances overruns blocks refused_writes",
 )
 
 pytestmark = pytest.mark.usefixtures("rucx")
@@ -57,7 +57,7 @@ def job(tmp_path):
 
 def counts(job) -> Counts:
     with job["UGNI_DOUBLE_FABRIC"].open("rb") as fabric:
-        return Counts(*struct.unpack("11Q", fabric.read(88)))
+        return Counts(*struct.unpack("12Q", fabric.read(96)))
 
 
 @pytest.fixture
@@ -108,7 +108,9 @@ def test_random_traffic(run_case, tls):
         ("ugni/peers", "crowd_and_its_hub_dial_each_other_at_once", "guess", "datagrams"),
         ("ugni/peers", "worker_that_has_ended_is_unreachable", "guess", ""),
         ("ugni/peers", "quiet_peer_is_found_dead", "guess", "messages"),
-        ("ugni/faults", "flushed_sends_outlive_the_sender", "guess", "messages"),
+        ("ugni/faults", "worker_flush_fails_for_a_message_that_was_refused", "guess", "messages"),
+        ("ugni/faults", "mailbox_is_kept_for_a_late_message", "guess", "messages"),
+        ("ugni/faults", "lost_senders_buffer_is_not_received", "guess", "bte_gets"),
         ("ugni/faults", "full_mailbox_holds_up_no_get_and_no_receive", "guess", "bte_gets"),
     ],
 )
@@ -127,9 +129,15 @@ def test_what_a_disturbance_repeats(run_case, access, post_type, atomics, gets):
     assert (count.atomics, count.bte_gets) == (atomics, gets)
 
 
-def test_closed_mailboxes_stay_registered(run_case):
-    count = run_case("ugni/peers", "hub_outlives_its_visitors", "visitors=40")
-    assert count.ended_blocks == 40, "only the visitors' own have ended"
+@pytest.mark.parametrize("tls", ["ugni", "ugni_smsg"])
+def test_flushed_sends_outlive_the_sender(run_case, tls):
+    assert run_case("ugni/faults", "flushed_sends_outlive_the_sender", f"network={tls}").messages
+
+
+def test_mailboxes_are_reused_and_never_written_late(run_case):
+    count = run_case("ugni/faults", "hub_outlives_its_visitors")
+    assert count.blocks == 1 + 40, "the hub has one, as each visitor does"
+    assert count.refused_writes == 0
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,11 @@
  *
  * It aborts on what gni_pub.h or the hardware forbids, and takes every liberty that they leave:
  * messages, posts, the halves of a post and their events all happen late and in any order, sources
- * are read only then, some puts and gets fail in a way that can be repeated, queues are reported
+ * are read only then, some gets and farewells fail in a way that can be repeated, queues are reported
  * overrun, and atomics are not atomic with the processor's. What is under way ends with its process.
  *
  * UGNI_DOUBLE_DISTURBS names a type of post, by number, that always takes effect and then fails.
+ * While a process has set `ugni_double_holds`, none of its transfers gets any further.
  */
 #ifndef DOUBLE_H
 #define DOUBLE_H
@@ -60,7 +61,7 @@ extern struct fabric {
     /* test_ugni.py reads these. */
     struct {
         uint64_t datagrams, messages, fma_puts, fma_gets, bte_puts, bte_gets, atomics;
-        uint64_t overtakes, disturbances, overruns, ended_blocks;
+        uint64_t overtakes, disturbances, overruns, blocks, refused_writes;
     } count;
     struct shared_lock lock;
     int ports_used, last_region;

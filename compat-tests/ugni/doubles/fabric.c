@@ -141,6 +141,7 @@ enum code GNI_MemRegister(struct nic *nic, uint64_t address, uint64_t length, st
                 nic->port->head = nic->port->tail;
             }
             cq->use = REMOTE;
+            fabric->count.blocks++;
         }
         /* All 16 bytes count. */
         *handle = (struct handle){0xc4a7ULL << 48 | number, 1ULL << 63 | rand_r(&seed)};
@@ -175,7 +176,6 @@ enum code GNI_MemDeregister(struct nic *nic, struct handle *handle)
     struct region *region = region_of(*handle, 0, 0, &(int){0});
     DEMAND(region && &fabric->ports[region->nic] == nic->port, "it is not this handle's region");
     region->secret = 0;
-    fabric->count.ended_blocks += region->has_queue;
     nic->objects--;
     return SUCCESS;
 }
@@ -186,6 +186,7 @@ int reach(const struct ep *ep, struct handle handle, uint64_t address, void *byt
     int status;
     const struct region *region = region_of(handle, address, length, &status);
     if (!region || (writes && region->is_read_only)) {
+        fabric->count.refused_writes += writes;
         return region ? NOT_WRITABLE : status;
     }
     const struct port *owner = &fabric->ports[region->nic];

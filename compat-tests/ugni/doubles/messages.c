@@ -1,10 +1,11 @@
 /*
  * Short messages. A mailbox is a line in which the peer counts what it has released, and then a
- * slot for each credit: a line with the message's number, and its bytes.
+ * slot for each credit: a line with the message's number, and its bytes. The first line also names
+ * the peer, so that a message from an earlier one shows.
  */
 #include "double.h"
 
-enum { LINE = 64, AUTO_RETRANSMIT = 2 };
+enum { LINE = 64, PEER = 8, AUTO_RETRANSMIT = 2 };
 
 static uint32_t slot_at(const struct mailbox *box, uint64_t slot)
 {
@@ -42,6 +43,7 @@ enum code GNI_SmsgInit(struct ep *ep, const struct mailbox *own, const struct ma
         uint64_t number = *(uint64_t *)(start_of(own) + slot_at(own, slot));
         DEMAND(number == 0 || number == slot + 1, "the mailbox was not zeroed");
     }
+    *(uint32_t *)(start_of(own) + PEER) = ep->peer;
     ep->own = *own, ep->remote = *remote, ep->has_mailbox = true;
     return SUCCESS;
 }
@@ -51,6 +53,9 @@ static int deliver(struct transfer *it)
     const struct mailbox *box = &it->ep->remote;
     uint64_t slot = (uint64_t)start_of(box) + slot_at(box, (it->number - 1) % box->credits);
     DEMAND(memcmp(it->bytes, it->copy, it->length) == 0, "a message changed before its event");
+    uint32_t peer = 0;
+    reach(it->ep, box->handle, (uint64_t)start_of(box) + PEER, &peer, sizeof(peer), false);
+    DEMAND(!peer || peer == it->ep->nic->instance, "the mailbox has gone to another peer");
     switch (it->steps++) {
     case 0:
         return reach(it->ep, box->handle, slot + LINE, it->copy, it->length, true) ?: -1;

@@ -52,11 +52,11 @@ static int run_atomic(const struct ep *ep, const struct post *post)
 static bool is_disturbed(const struct post *post)
 {
     const char *type = getenv("UGNI_DOUBLE_DISTURBS");
+    bool is_get = post->type == FMA_GET || post->type == RDMA_GET;
     if (post->events & REMOTE_EVENT) {
         return once_in(50);
     }
-    bool is_word = post->type == AMO || (is_put(post) && post->length <= 8);
-    return (type && atoi(type) == (int)post->type) || (!is_word && once_in(50));
+    return (type && atoi(type) == (int)post->type) || (is_get && once_in(50));
 }
 
 /* The second half goes first. No word is cut. */

@@ -4,6 +4,8 @@
 enum { STATUS_SHIFT = 48 };
 #define OVERRUN (1ULL << 63)
 
+_Atomic bool ugni_double_holds;
+
 enum code GNI_CqCreate(struct nic *nic, uint32_t capacity, uint32_t delay, uint32_t mode,
                        void *handler, void *context, struct cq **cq)
 {
@@ -49,7 +51,7 @@ void tick(struct nic *nic)
     for (struct transfer *it = nic->transfers; it; it = next) {
         next = it->next;
         int status = -1;
-        while (status < 0 && !once_in(3)) {
+        while (status < 0 && !ugni_double_holds && !once_in(3)) {
             status = it->step(it);
         }
         if (status < 0) {

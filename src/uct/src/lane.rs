@@ -150,6 +150,16 @@ impl Lane {
         }
     }
 
+    /// Present if an adapter may hold messages that have been sent. Where [`Self::rdma`] is absent,
+    /// it serves only to read the beacon.
+    pub fn carrier(&mut self) -> Option<&mut (dyn RdmaEp + 'static)> {
+        match self {
+            #[cfg(feature = "ugni")]
+            Self::Ugni(ep) => Some(ep),
+            lane => lane.rdma_mut(),
+        }
+    }
+
     /// Whether [`RdmaEp::send_in_place`] is worth trying.
     #[inline(always)]
     pub fn sends_in_place(&self) -> bool {

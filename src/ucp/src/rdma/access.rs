@@ -92,7 +92,7 @@ impl Core {
 
     /// Hands the lane the work of an operation, or a put that it will copy at once.
     pub(crate) fn start_work(&mut self, key: LinkKey, work: Work) {
-        if let Some(lane) = self.rdma_lane(key) {
+        if let Some(lane) = self.carrier(key) {
             // SAFETY: the operation keeps the user's request open, and the bytes registered.
             unsafe { lane.start(work) };
         }
@@ -100,7 +100,7 @@ impl Core {
 
     /// The work that ends the flush `op` with no help from the target, if the link has an adapter.
     pub(crate) fn flush_by_adapter(&mut self, key: LinkKey, op: OpKey) -> Option<Work> {
-        let action = Action::Read(self.rdma_lane(key)?.beacon());
+        let action = Action::Read(self.carrier(key)?.beacon());
         Some(Work {
             action,
             local: Local::word(ptr::null_mut()),

@@ -57,6 +57,10 @@ impl Core {
         self.links.get_mut(key)?.rdma_mut()
     }
 
+    pub(crate) fn carrier(&mut self, key: LinkKey) -> Option<&mut (dyn RdmaEp + 'static)> {
+        self.links.get_mut(key)?.lane.as_mut()?.carrier()
+    }
+
     pub(crate) fn on_completed(&mut self, link: LinkKey, token: u64) {
         let Some((key, op)) = self.op_named(link, token) else { return };
         let OpKind::Posted(posted) = &mut op.kind else {

@@ -202,12 +202,7 @@ impl Core {
     /// Finishes `request` once the messages that have left would survive this process's exit. Those
     /// that an adapter has yet to deliver would not.
     pub(crate) fn await_receipt(&mut self, key: LinkKey, ep: EpKey, request: Request) {
-        if self
-            .links
-            .get(key)
-            .and_then(|link| link.rdma())
-            .is_none_or(|lane| lane.is_acknowledged())
-        {
+        if self.carrier(key).is_none_or(|lane| lane.is_acknowledged()) {
             return self.completions.finish(request, Status::OK);
         }
         let op = self.begin_op(key, ep, Some(request), OpKind::Receipt);

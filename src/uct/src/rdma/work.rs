@@ -113,7 +113,7 @@ pub trait RdmaEp {
     fn next_epoch(&self);
 
     /// Whether the peer's memory can still be read once its end is gone. Only a read of the beacon
-    /// then fails.
+    /// then fails, or shows another epoch.
     fn reads_outlive_peer(&self) -> bool {
         false
     }

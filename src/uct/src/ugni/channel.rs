@@ -1,7 +1,8 @@
 //! One connection: the order of what it sends, and its end.
 //!
 //! Nothing takes a post back from the adapter, so a connection ends only when all of its own have.
-//! It then sets a word of the peer's, which needs no room in the peer's mailbox.
+//! It then sets a word of the peer's, which needs no room in the peer's mailbox. Last, it clears its
+//! [`Word::Presence`], from which the peer learns that its mailbox may serve another connection.
 
 use std::{cell::Cell, collections::VecDeque, mem, rc::Rc, sync::atomic::Ordering::SeqCst};
 
@@ -38,6 +39,7 @@ pub enum Stage {
     Leaving,
     /// Is telling the peer.
     Parting,
+    /// Will never write to the peer again.
     Ended,
 }
 
@@ -64,6 +66,10 @@ pub struct Channel {
     /// Why it ends, unless the peer has left.
     status: Option<Status>,
     peer_has_left: bool,
+    /// Whether the peer has ended or died, and so will never write to the mailbox again.
+    pub peer_is_gone: bool,
+    /// What the mailbox held at the end. Reading it later would write credits to the peer.
+    last_pieces: VecDeque<(Piece, Vec<u8>)>,
     /// Whether nothing more is read from the mailbox, and whether the worker knows of the end.
     is_deaf: bool,
     is_reported: bool,
@@ -95,6 +101,8 @@ impl Channel {
             stage: Stage::Dialing,
             status: None,
             peer_has_left: false,
+            peer_is_gone: false,
+            last_pieces: VecDeque::new(),
             is_deaf: false,
             is_reported: false,
             queue: VecDeque::new(),
@@ -114,6 +122,7 @@ impl Channel {
     pub fn connect(&mut self, peer: Location, number: u32) -> Result<()> {
         self.mailbox.connect(&self.ep, &peer, number)?;
         (self.peer, self.stage) = (Some(peer), Stage::Open);
+        self.answer.set(peer.name.to_le());
         Ok(())
     }
 
@@ -197,12 +206,12 @@ impl Channel {
 
     /// Asks whether the peer is still there, which its adapter answers.
     pub fn probe(&mut self) {
-        if matches!(self.stage, Stage::Open | Stage::Leaving) && self.control.1.is_empty() {
-            self.control.0 = self.on_word(Word::OwnerLeft);
+        if self.stage != Stage::Parting && self.awaits_peer() && self.control.1.is_empty() {
+            self.control = (self.on_word(Word::Presence), Flights::default());
         }
     }
 
-    /// Reads the peer's [`Word::OwnerLeft`], or sets its [`Word::PeerLeft`].
+    /// Reads the peer's [`Word::Presence`], or sets its [`Word::PeerLeft`].
     fn on_word(&self, word: Word) -> Option<Job> {
         let (at, mut one) = (self.peer?.word(word), [1; 8]);
         let (action, address, token) = match word {
@@ -216,12 +225,12 @@ impl Channel {
         Some(job)
     }
 
-    /// Begins to close, after what has been taken.
+    /// Begins to close, after what has been taken. The peer's adapter can still read what was
+    /// offered, which the next epoch takes back.
     pub fn leave(&mut self) {
-        match self.stage {
-            Stage::Dialing => self.stage = Stage::Ended,
-            Stage::Open => self.stage = Stage::Leaving,
-            _ => {}
+        if self.stage < Stage::Leaving {
+            self.stage = Stage::Leaving;
+            self.mailbox.next_epoch();
         }
     }
 
@@ -305,31 +314,63 @@ impl Channel {
         let mut report = |token| self.completed.push_back(token);
         let failure = self.ordered.settle(ep, supplies, &mut report);
         let failure = failure.or(self.bulk.1.settle(ep, supplies, &mut report));
-        let is_alive = self.control.1.settle(ep, supplies, drop).is_none();
-        self.peer_has_left |= self.stage > Stage::Dialing
-            && self.mailbox.word(Word::PeerLeft).load(SeqCst) | self.answer.get() != 0;
+        let silence = self.control.1.settle(ep, supplies, drop);
+        if let Some(peer) = self.peer {
+            self.peer_has_left |= self.mailbox.word(Word::PeerLeft).load(SeqCst) != 0;
+            self.peer_is_gone |= silence == Some(Status::INVALID_ADDR)
+                || u64::from_le(self.answer.get()) != peer.name;
+        }
         // A dead peer refuses an access as one does that has unmapped it, but the farewell too.
-        if !is_alive {
+        if silence.is_some() || self.peer_is_gone && !self.peer_has_left {
             self.status = Some(Status::ENDPOINT_TIMEOUT);
         }
-        if self.peer_has_left || !is_alive || failure.is_some() {
+        if self.peer_has_left || self.peer_is_gone || silence.or(failure).is_some() {
             self.abort(failure.unwrap_or(Status::CONNECTION_RESET));
         }
         self.push_out(wire);
         if self.stage == Stage::Leaving && self.is_at_rest() {
             self.stage = Stage::Parting;
-            self.control.0 = self.on_word(Word::PeerLeft).filter(|_| !self.peer_has_left);
+            let is_news = !self.peer_has_left && !self.peer_is_gone;
+            self.control.0 = self.on_word(Word::PeerLeft).filter(|_| is_news);
             self.push_out(wire);
         }
-        if self.stage == Stage::Parting && self.is_at_rest() {
-            self.stage = Stage::Ended;
-        }
-        self.is_waiting() || self.all_flights().into_iter().any(Flights::is_disturbed)
+        let is_returning_credits = self.stage == Stage::Parting && self.is_at_rest() && !self.end();
+        is_returning_credits
+            || self.is_waiting()
+            || self.all_flights().into_iter().any(Flights::is_disturbed)
     }
 
-    /// False while the library is still returning credits. It has ended, and is dropped after true.
-    pub fn unbind(&mut self) -> bool {
-        self.ep.unbind()
+    /// False while the library is still returning credits, as only unbinding shows.
+    fn end(&mut self) -> bool {
+        let mut bytes = Vec::new();
+        while let Some(piece) = self.receive(&mut bytes) {
+            self.last_pieces.push_back((piece, mem::take(&mut bytes)));
+        }
+        self.is_deaf = true;
+        if !self.ep.unbind() {
+            return false;
+        }
+        self.mailbox.word(Word::Presence).store(0, SeqCst);
+        self.stage = Stage::Ended;
+        if let Ok(for_probes) = self.ep.sibling() {
+            self.ep = for_probes;
+        }
+        true
+    }
+
+    /// Whether it has ended, and no probe is under way.
+    pub fn is_over(&self) -> bool {
+        self.stage == Stage::Ended && self.is_at_rest()
+    }
+
+    /// Whether a probe may yet show that the peer is gone.
+    pub fn awaits_peer(&self) -> bool {
+        self.peer.is_some() && !self.peer_is_gone && self.ep.is_bound
+    }
+
+    /// Whether it was forced to close, or has failed.
+    pub fn was_cut_short(&self) -> bool {
+        self.status.is_some_and(|status| status != Status::CONNECTION_RESET)
     }
 
     fn all_flights(&self) -> [&Flights; 3] {
@@ -351,26 +392,34 @@ impl Channel {
         !self.completed.is_empty() || self.stage == Stage::Ended && !self.is_reported
     }
 
+    fn receive(&mut self, store: &mut Vec<u8>) -> Option<Piece> {
+        if self.peer.is_none() || self.is_deaf {
+            return None;
+        }
+        self.mailbox.receive(&self.ep, store).unwrap_or_else(|error| {
+            ucs::diag!("{error}");
+            self.is_deaf = true;
+            self.abort(error.status());
+            None
+        })
+    }
+
     /// A piece's bytes are put in `store`.
     pub fn news(&mut self, store: &mut Vec<u8>) -> Option<News> {
         if let Some(token) = self.completed.pop_front() {
             return Some(News::Completed(token));
         }
-        if self.peer.is_some() && !self.is_deaf {
-            match self.mailbox.receive(&self.ep, store) {
-                Ok(Some(piece)) => return Some(News::Piece(piece)),
-                Ok(None) => {}
-                Err(error) => {
-                    ucs::diag!("{error}");
-                    self.is_deaf = true;
-                    self.abort(error.status());
-                }
-            }
+        if let Some((piece, bytes)) = self.last_pieces.pop_front() {
+            *store = bytes;
+            return Some(News::Piece(piece));
+        }
+        if let Some(piece) = self.receive(store) {
+            return Some(News::Piece(piece));
         }
         if !self.has_own_news() {
             return None;
         }
-        (self.is_deaf, self.is_reported) = (true, true);
+        self.is_reported = true;
         let status = self.status.filter(|_| !self.peer_has_left);
         Some(News::Lost(status.unwrap_or(Status::CONNECTION_RESET)))
     }

@@ -18,6 +18,8 @@ const COMPLETIONS: u32 = 2048;
 const ARRIVALS: u32 = 8192;
 /// The most events that one look takes from a queue, and that are reported between two looks.
 const BATCH: u32 = 64;
+/// Each new channel has so many closed ones ask whether their mailboxes are free.
+const SWEPT: usize = 4;
 
 /// Who hears a channel's news.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,6 +46,8 @@ pub struct Hub {
     /// The channels that may have news, and those that are to be advanced.
     ready: VecDeque<u32>,
     backlog: VecDeque<u32>,
+    /// Those whose owner has gone, and some that have been removed.
+    closed: VecDeque<u32>,
     reported: u32,
     pub wire: Wire,
     mailboxes: Mailboxes,
@@ -60,6 +64,7 @@ impl Hub {
             last_number: 0,
             ready: VecDeque::new(),
             backlog: VecDeque::new(),
+            closed: VecDeque::new(),
             reported: 0,
             wire: Wire { outbox: Outbox::default(), supplies, has_made_room: false },
             mailboxes: Mailboxes::new(nic)?,
@@ -70,8 +75,17 @@ impl Hub {
         })
     }
 
-    /// Makes a channel, which stays until it has been given to [`Owner::Gone`] and has ended.
+    /// Makes a channel, which stays until it has been given to [`Owner::Gone`] and both ends have
+    /// ended.
     pub fn open(&mut self, peer: Address) -> Result<u32> {
+        for _ in 0..SWEPT.min(self.closed.len()) {
+            let number = self.closed.pop_front().expect("they were counted");
+            if let Some(entry) = self.entries.get_mut(&number) {
+                entry.channel.probe();
+                self.closed.push_back(number);
+                self.attend(number, false);
+            }
+        }
         let ep = Endpoint::new(&self.nic, Some(peer), Some(&self.completions))?;
         let mailbox = self.mailboxes.take(&self.nic, &self.arrivals)?;
         let mut numbers = (1..=EVENT_MASK).map(|step| (self.last_number + step) & EVENT_MASK);
@@ -91,6 +105,7 @@ impl Hub {
 
     pub fn give(&mut self, number: u32, owner: Owner) {
         self.entries.get_mut(&number).into_iter().for_each(|entry| entry.owner = owner);
+        self.closed.extend((owner == Owner::Gone).then_some(number));
         self.attend(number, true);
     }
 
@@ -104,11 +119,14 @@ impl Hub {
             (0..BATCH).map_while(|_| channel.news(&mut Vec::new())).for_each(drop);
         }
         let is_busy = channel.advance(&mut self.wire);
-        let is_over = entry.owner == Owner::Gone && channel.stage == Stage::Ended;
-        if is_over && channel.unbind() {
+        if entry.owner == Owner::Gone && channel.is_over() && !channel.awaits_peer() {
+            // A peer that we never located may know of the mailbox, which so is never used again.
+            if channel.peer_is_gone {
+                self.mailboxes.reuse(&channel.mailbox);
+            }
             return drop(self.entries.remove(&number));
         }
-        if (is_busy || is_over) && !std::mem::replace(&mut entry.in_backlog, true) {
+        if is_busy && !std::mem::replace(&mut entry.in_backlog, true) {
             self.backlog.push_back(number);
         }
         let is_heard = matches!(entry.owner, Owner::Worker { .. });
@@ -173,12 +191,10 @@ impl Hub {
         }
     }
 
-    /// The cookies of the open channels whose messages have not all arrived.
+    /// The cookies of the channels whose messages have not all arrived, or never will.
     pub fn unacknowledged(&self) -> Vec<u64> {
-        let cookie = |Entry { owner, channel, .. }: &Entry| match (*owner, channel.stage) {
-            (Owner::Worker { cookie, .. }, Stage::Open) if !channel.is_acknowledged() => {
-                Some(cookie)
-            }
+        let cookie = |Entry { owner, channel, .. }: &Entry| match *owner {
+            Owner::Worker { cookie, .. } if !channel.is_acknowledged() => Some(cookie),
             _ => None,
         };
         self.entries.values().filter_map(cookie).collect()
@@ -188,8 +204,8 @@ impl Hub {
         !self.ready.is_empty()
     }
 
-    pub fn have_all_ended(&self) -> bool {
-        self.entries.values().all(|entry| entry.channel.stage == Stage::Ended)
+    pub fn channels(&self) -> impl Iterator<Item = &Channel> {
+        self.entries.values().map(|entry| &entry.channel)
     }
 
     /// The next news and its channel's cookie. Channels take turns.

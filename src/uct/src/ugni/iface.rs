@@ -1,6 +1,6 @@
 //! The worker's side: receiving on all connections, and sending and starting work on one.
 
-use std::sync::{Arc, atomic::Ordering::SeqCst};
+use std::sync::Arc;
 
 use ucs::{Result, Status, os::service::lock, sync::Backoff};
 
@@ -194,14 +194,15 @@ impl RdmaEp for UgniEp {
     }
 
     fn epoch(&self) -> u64 {
-        u64::from_le(
-            self.connection.with(|channel, _| channel.mailbox.word(Word::Epoch).load(SeqCst)),
-        )
+        self.connection.with(|channel, _| channel.mailbox.epoch())
     }
 
     fn next_epoch(&self) {
-        let next = (self.epoch() + 1).to_le();
-        self.connection.with(|channel, _| channel.mailbox.word(Word::Epoch).store(next, SeqCst));
+        self.connection.with(|channel, _| channel.mailbox.next_epoch());
+    }
+
+    fn reads_outlive_peer(&self) -> bool {
+        true
     }
 
     fn is_acknowledged(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::{ptr, rc::Rc, sync::atomic::AtomicU64, sync::atomic::Ordering::SeqCst};
 
 use rustc_hash::FxHashMap;
-use ucs::{Result, Status, wire::Reader};
+use ucs::{Result, Status, os::host, wire::Reader};
 
 use super::{
     nic::{Cq, Endpoint, Nic, Pinned},
@@ -19,9 +19,6 @@ const SEGMENT: usize = 2048 + 128;
 const CREDITS: u16 = 16;
 /// A node has few registrations to give, so one holds this many mailboxes.
 const PER_BLOCK: usize = 32;
-/// A peer may write to a mailbox after its end, and the adapter reuses handles, which is why Cray's
-/// gnilnd has a "purgatory". So many blocks stay registered after their last mailbox has ended.
-const RETIRED: usize = 8;
 const CACHE_LINE: usize = 64;
 /// The buffers of arrived segments that are kept for the next ones.
 const SPARE: usize = 64;
@@ -31,10 +28,10 @@ pub const EVENT_MASK: u32 = (1 << 24) - 1;
 /// The words in the cache line before each mailbox.
 #[derive(Clone, Copy)]
 pub enum Word {
-    /// See [`RdmaEp::epoch`](crate::rdma::RdmaEp::epoch).
+    /// See [`RdmaEp::epoch`](crate::rdma::RdmaEp::epoch). It begins at the mailbox's name.
     Epoch,
-    /// Set by the owner when it lets go, for a peer that asks.
-    OwnerLeft,
+    /// Holds the mailbox's name for as long as its owner may write to the peer's.
+    Presence,
     /// Set by the peer when all that it will ever send has arrived.
     PeerLeft,
 }
@@ -46,19 +43,21 @@ pub struct Location {
     handle: MemHandle,
     offset: u32,
     size: u32,
+    /// Tells it from whatever its place, or its handle, is used for later. Never zero.
+    pub name: u64,
 }
 
 impl Location {
     pub fn encode(&self) -> Vec<u8> {
         let extent = u64::from(self.size) << 32 | u64::from(self.offset);
-        [&self.block.to_le_bytes()[..], &self.handle.bits().to_le_bytes(), &extent.to_le_bytes()]
-            .concat()
+        let words = [self.block, extent, self.name].map(u64::to_le_bytes);
+        [words.as_flattened(), &self.handle.bits().to_le_bytes()].concat()
     }
 
     pub fn read(reader: &mut Reader<'_>) -> Option<Self> {
-        let (block, handle, extent) = (reader.u64()?, reader.array()?, reader.u64()?);
-        let handle = MemHandle::from_bits(u128::from_le_bytes(handle));
-        Some(Self { block, handle, offset: extent as u32, size: (extent >> 32) as u32 })
+        let (block, extent, name) = (reader.u64()?, reader.u64()?, reader.u64()?);
+        let handle = MemHandle::from_bits(u128::from_le_bytes(reader.array()?));
+        Some(Self { block, handle, offset: extent as u32, size: (extent >> 32) as u32, name })
     }
 
     pub fn word(&self, word: Word) -> Remote {
@@ -84,14 +83,13 @@ fn shape() -> SmsgAttr {
     }
 }
 
-/// Hands out mailboxes of zeroes. None is used twice, since its last peer may still write to it.
+/// Hands out mailboxes of zeroes. Their blocks stay registered until the worker ends: the adapter
+/// reuses handles, so a late write could land in any other memory of the job.
 pub struct Mailboxes {
     size: usize,
-    /// The newest block, and how many of its mailboxes are taken.
-    block: Option<(Rc<Pinned>, usize)>,
-    /// The blocks that have mailboxes, and those that have none any more, oldest first.
-    in_use: Vec<Rc<Pinned>>,
-    retired: Vec<Rc<Pinned>>,
+    blocks: Vec<Rc<Pinned>>,
+    /// The block and the offset of each that no peer can write to.
+    free: Vec<(Rc<Pinned>, usize)>,
 }
 
 impl Mailboxes {
@@ -102,34 +100,34 @@ impl Mailboxes {
             .check("sizing a mailbox")?;
         Ok(Self {
             size: (size as usize).next_multiple_of(CACHE_LINE),
-            block: None,
-            in_use: Vec::new(),
-            retired: Vec::new(),
+            blocks: Vec::new(),
+            free: Vec::new(),
         })
     }
 
     pub fn take(&mut self, nic: &Rc<Nic>, arrivals: &Rc<Cq>) -> Result<Mailbox> {
-        let stride = CACHE_LINE + self.size;
-        let (block, taken) = match self.block.take().filter(|(_, taken)| *taken < PER_BLOCK) {
-            Some(partly_used) => partly_used,
-            None => {
-                self.retired.extend(self.in_use.extract_if(.., |it| Rc::strong_count(it) == 1));
-                self.retired.drain(..self.retired.len().saturating_sub(RETIRED));
-                // A peer may claim the longest length for a segment at the very end.
-                let block =
-                    Rc::new(Pinned::new(nic, PER_BLOCK * stride + SEGMENT, Some(arrivals))?);
-                self.in_use.push(block.clone());
-                (block, 0)
-            }
-        };
-        self.block = Some((block.clone(), taken + 1));
-        let location = Location {
-            block: block.at(0) as u64,
-            handle: block.handle,
-            offset: (taken * stride + CACHE_LINE) as u32,
-            size: self.size as u32,
-        };
-        Ok(Mailbox { block, location, expected: 0 })
+        let (stride, name) = (CACHE_LINE + self.size, host::random_u64()? | 1);
+        if self.free.is_empty() {
+            // A peer may claim the longest length for a segment at the very end.
+            let block = Rc::new(Pinned::new(nic, PER_BLOCK * stride + SEGMENT, Some(arrivals))?);
+            self.free.extend((0..PER_BLOCK).map(|at| (block.clone(), at * stride + CACHE_LINE)));
+            self.blocks.push(block);
+        }
+        let (block, offset) = self.free.pop().expect("it was just filled");
+        // SAFETY: the bytes lie in the block, and nobody else writes to them.
+        unsafe { block.at(offset - CACHE_LINE).write_bytes(0, stride) };
+        let (handle, offset, size) = (block.handle, offset as u32, self.size as u32);
+        let location = Location { block: block.at(0) as u64, handle, offset, size, name };
+        let mailbox = Mailbox { block, location, expected: 0 };
+        for word in [Word::Epoch, Word::Presence] {
+            mailbox.word(word).store(name.to_le(), SeqCst);
+        }
+        Ok(mailbox)
+    }
+
+    /// Its peer is known to write to it no more.
+    pub fn reuse(&mut self, mailbox: &Mailbox) {
+        self.free.push((mailbox.block.clone(), mailbox.location.offset as usize));
     }
 }
 
@@ -160,6 +158,14 @@ impl Mailbox {
         let offset = self.location.offset as usize - CACHE_LINE + 8 * word as usize;
         // SAFETY: the word is aligned, lies in the block, and is only used like this.
         unsafe { AtomicU64::from_ptr(self.block.at(offset).cast()) }
+    }
+
+    pub fn epoch(&self) -> u64 {
+        u64::from_le(self.word(Word::Epoch).load(SeqCst))
+    }
+
+    pub fn next_epoch(&self) {
+        self.word(Word::Epoch).store(self.epoch().wrapping_add(1).to_le(), SeqCst);
     }
 
     /// Pairs it with the peer's, whose events will carry `number`.
@@ -197,12 +203,6 @@ impl Mailbox {
             let broken = || Status::IO_ERROR.because("a uGNI peer sent a malformed segment");
             piece.map(|(piece, _)| Some(piece)).ok_or_else(broken)
         }
-    }
-}
-
-impl Drop for Mailbox {
-    fn drop(&mut self) {
-        self.word(Word::OwnerLeft).store(1, SeqCst);
     }
 }
 

@@ -269,7 +269,8 @@ impl Drop for Cq {
 pub struct Endpoint {
     pub raw: Handle,
     pub nic: Rc<Nic>,
-    is_bound: bool,
+    peer: Option<Address>,
+    pub is_bound: bool,
     cq: Option<Rc<Cq>>,
 }
 
@@ -281,13 +282,18 @@ impl Endpoint {
         unsafe {
             (nic.library.GNI_EpCreate)(nic.raw, Cq::raw(cq), &raw mut raw)
                 .check("creating an endpoint")?;
-            let mut ep = Self { raw, nic: nic.clone(), is_bound: false, cq: cq.cloned() };
+            let mut ep = Self { raw, nic: nic.clone(), peer, is_bound: false, cq: cq.cloned() };
             if let Some(Address { node, instance }) = peer {
                 (nic.library.GNI_EpBind)(raw, node, instance).check("binding an endpoint")?;
                 ep.is_bound = true;
             }
             Ok(ep)
         }
+    }
+
+    /// Another one to the same peer, with no mailbox.
+    pub fn sibling(&self) -> Result<Self> {
+        Self::new(&self.nic, self.peer, self.cq.as_ref())
     }
 
     /// False while the library has transfers of its own under way, which polling its queue ends.
@@ -320,7 +326,7 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        // A hub unbinds what it removes, so this waits only as the hub ends and wants no events.
+        // A channel unbinds its mailbox's, so this waits only as the hub ends and wants no events.
         let deadline = Instant::now() + Duration::from_secs(1);
         while !self.unbind() && Instant::now() < deadline {
             self.cq.as_ref().and_then(|cq| cq.completion());

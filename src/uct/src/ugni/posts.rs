@@ -23,8 +23,8 @@ const WINDOW: usize = 32;
 const ALIGNMENT: usize = 4;
 const BUFFER: usize = 8192;
 const BUFFERS: usize = 64;
-/// How often a put or get is repeated that the network has disturbed. It may have taken effect
-/// already, so an atomic never is, nor a user's put of a word, which may release a lock.
+/// How often a get or a farewell is repeated that the network has disturbed. A user's put or atomic
+/// never is: it may have taken effect, and the target may have changed those bytes since.
 const RETRIES: u8 = 8;
 
 /// What all posts and messages of a worker draw on.
@@ -193,7 +193,7 @@ impl Flights {
             }
             descriptor.post_id = channel.into();
             descriptor.cq_mode |= if job.rings { sys::CQMODE_REMOTE_EVENT } else { 0 };
-            let retries = if is_read || job.rings || descriptor.length > 8 { RETRIES } else { 0 };
+            let retries = if is_read || job.rings { RETRIES } else { 0 };
             let descriptor = Rc::new(UnsafeCell::new(descriptor));
             // SAFETY: the flight keeps the descriptor, and the job's maker vouched for the bytes.
             if !unsafe { ep.post(descriptor.get()) }? {

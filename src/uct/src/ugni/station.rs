@@ -18,7 +18,7 @@ use ucs::{
 
 use super::{
     Domain,
-    channel::{Channel, Wire},
+    channel::{Channel, Stage, Wire},
     datagrams::Datagrams,
     hub::{Hub, Owner},
     mailbox::Location,
@@ -32,8 +32,10 @@ use crate::{Worker, rdma::Adapter};
 const PAUSES: [Duration; 2] = [Duration::from_micros(100), Duration::from_millis(10)];
 /// Outside peer error mode, a peer is probed in one of so many keepalive intervals.
 const UNWATCHED: u32 = 4;
-/// How long a worker's end waits for peers to make room for its last messages.
+/// How long a worker's end waits for peers to make room for its last messages and to stop writing
+/// to its mailboxes, and how long for the latter on a connection that was cut short.
 const LINGER: Duration = Duration::from_secs(10);
+const SHORT_LINGER: Duration = Duration::from_millis(100);
 
 pub struct State {
     pub hub: Hub,
@@ -64,6 +66,28 @@ impl State {
             self.hurry();
         }
         self.is_armed
+    }
+
+    /// Takes all channels towards their end, which began so long `ago`. True once they are there.
+    fn wind_down(&mut self, ago: Duration) -> bool {
+        let waits = |channel: &Channel| {
+            channel.awaits_peer()
+                && ago < if channel.was_cut_short() { SHORT_LINGER } else { LINGER }
+        };
+        self.hub.each(false, |channel, _| {
+            if ago < LINGER {
+                channel.leave()
+            } else {
+                channel.abort(Status::CANCELED)
+            }
+            if channel.stage == Stage::Ended && waits(channel) {
+                channel.probe();
+            }
+        });
+        self.wireup.datagrams.poll();
+        self.hub.pump();
+        self.hub.channels().all(|channel| channel.is_over() && !waits(channel))
+            && (self.wireup.datagrams.backlog() == 0 || ago >= LINGER)
     }
 
     /// Stands in for a worker that does not poll, and gives the time until the next look.
@@ -119,7 +143,8 @@ impl Station {
                     (last_probe, round) = (Instant::now(), round.wrapping_add(1));
                     state.hub.each(false, |channel, owner| {
                         let is_watched = matches!(owner, Owner::Worker { watches: true, .. });
-                        if is_watched || round.is_multiple_of(UNWATCHED) {
+                        let is_due = is_watched || round.is_multiple_of(UNWATCHED);
+                        if is_due && channel.stage != Stage::Ended {
                             channel.probe();
                         }
                     });
@@ -135,22 +160,13 @@ impl Station {
     /// Ends all connections. The service thread's task has been dropped.
     pub fn finish(self: &Arc<Self>) {
         let (start, mut backoff) = (Instant::now(), Backoff::default());
-        self.with(|State { hub, wireup, .. }| {
-            hub.each(false, |channel, _| channel.leave());
-            while !hub.have_all_ended()
-                || wireup.datagrams.backlog() > 0 && start.elapsed() < LINGER
-            {
-                if start.elapsed() >= 2 * LINGER {
-                    ucs::warn!("the uGNI adapter has not finished, so its memory stays pinned");
-                    return mem::forget(self.clone());
-                } else if start.elapsed() >= LINGER {
-                    hub.each(false, |channel, _| channel.abort(Status::CANCELED));
-                }
-                wireup.datagrams.poll();
-                hub.pump();
-                backoff.pause();
+        while !self.with(|state| state.wind_down(start.elapsed())) {
+            if start.elapsed() >= 2 * LINGER {
+                ucs::warn!("the uGNI adapter has not finished, so its memory stays pinned");
+                return mem::forget(self.clone());
             }
-        });
+            backoff.pause();
+        }
     }
 }
 
@@ -194,7 +210,7 @@ impl Connection {
         let mut read = || Some((end.array()?, end.u64()?, Location::read(&mut end)?));
         let (number, adapter, location) = read().expect("a datagram is longer");
         self.peer_adapter = adapter;
-        self.with(|channel, _| channel.connect(location, u32::from_le_bytes(number)))
+        self.change(|channel, _| channel.connect(location, u32::from_le_bytes(number)))
     }
 }
 
