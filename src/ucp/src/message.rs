@@ -112,6 +112,7 @@ messages! {
 }
 
 impl Message {
+    #[inline(always)]
     pub fn done(op: u64, status: ucs::Status) -> Self {
         Self::Done { op, status: u64::from(status.0 as u8), value: 0 }
     }

@@ -150,6 +150,15 @@ impl Link {
                 .is_some_and(|lane| lane.send_short(header.id, [header.bytes(), prefix, payload]))
     }
 
+    /// The same for a message with no payload, if the lane is a ring.
+    #[inline(always)]
+    pub fn send_into_ring(&mut self, message: Message) -> bool {
+        let (header, Some(Lane::Sm(lane))) = (message.encode(), &mut self.lane) else {
+            return false;
+        };
+        self.clear && lane.send_short(header.id, [header.bytes(), &[], &[]])
+    }
+
     /// Whether [`Self::send_short`] would take a small message of `length` bytes in all.
     #[inline]
     pub fn has_room(&self, length: usize) -> bool {

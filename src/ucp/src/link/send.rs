@@ -103,6 +103,14 @@ impl Core {
         }
     }
 
+    /// The same for a caller that spells the message out, which saves working out its shape.
+    #[inline(always)]
+    pub(crate) fn reply_quickly(&mut self, key: LinkKey, message: Message) {
+        if !self.links.get_mut(key).is_some_and(|link| link.send_into_ring(message)) {
+            self.reply(key, message);
+        }
+    }
+
     /// Sends what was posted without waiting for more to join it.
     pub(crate) fn push_out(&mut self, key: LinkKey) {
         self.pump(key, 0, true);

@@ -7,7 +7,7 @@ use std::{
 
 use ucs::{Result, Status};
 
-use crate::{Buffer, gpu};
+use crate::{Buffer, gpu, message::Message};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AtomicOp {
@@ -34,8 +34,11 @@ impl Atomic {
         if self.wide { 8 } else { 4 }
     }
 
-    pub(crate) fn kind(&self) -> u64 {
-        (self.op as u64) << 1 | u64::from(self.wide)
+    #[inline(always)]
+    pub(crate) fn message(&self, region: u64, address: u64, op: u64) -> Message {
+        let Self { operand, swap, .. } = *self;
+        let kind = (self.op as u64) << 1 | u64::from(self.wide);
+        Message::Atomic { region, address, kind, operand, swap, op }
     }
 
     pub(crate) fn from_wire(kind: u64, operand: u64, swap: u64) -> Option<Self> {

@@ -14,6 +14,7 @@ use crate::{
     op::OpKind,
     request::Request,
     rndv::Incoming,
+    worker::State,
 };
 
 pub(crate) enum Access {
@@ -252,7 +253,38 @@ impl Endpoint {
                 access.perform(window.at(offset).map_err(refused)?)
             }));
         }
+        if let Access::Atomic(atomic, Some(result)) = access
+            && let Some(outcome) = self.fetch_by_ring((atomic, result), address, key, call)
+        {
+            return Ok(outcome);
+        }
         Ok(self.access_by_link(access, offset, key, call))
+    }
+
+    /// Sends an admitted atomic to a local peer first, and does the books during its round trip.
+    #[inline(always)]
+    fn fetch_by_ring(
+        &self,
+        (atomic, result): (Atomic, Fetched),
+        address: u64,
+        key: &RemoteKey,
+        call: &Call,
+    ) -> Option<Outcome> {
+        if key.window.is_some() || key.gpu.is_some() || call.immediate == Immediate::Required {
+            return None;
+        }
+        let (worker, link) = (self.worker(), self.link.get());
+        let _guard = worker.lock();
+        let mut state = worker.state();
+        let message =
+            atomic.message(key.description.key, address, state.core.ops.next_key().bits());
+        let open = state.core.links.get_mut(link).filter(|link| link.rma.lets_pass())?;
+        open.send_into_ring(message).then_some(())?;
+        drop(state);
+        Some(worker.operate(call, |State { core, .. }, request| {
+            core.note_access(link, false, true);
+            core.begin_op(link, self.key, Some(request), OpKind::Atomic(result));
+        }))
     }
 
     #[inline(never)]
@@ -344,14 +376,6 @@ impl Core {
                 None => self.completions.finish(request, perform()),
             };
         }
-        let atomic_message = |atomic: &Atomic, op| Message::Atomic {
-            region,
-            address,
-            kind: atomic.kind(),
-            operand: atomic.operand,
-            swap: atomic.swap,
-            op,
-        };
         self.note_access(link, matches!(access, Access::Put(_) | Access::Atomic(_, None)), true);
         let (message, op) = match access {
             Access::Put(buffer) => {
@@ -368,7 +392,7 @@ impl Core {
                 return self.send_eagerly(
                     ep,
                     link,
-                    atomic_message(&atomic, NONE),
+                    atomic.message(region, address, NONE),
                     &[],
                     Buffer::EMPTY,
                     request,
@@ -376,7 +400,7 @@ impl Core {
             }
             Access::Atomic(atomic, Some(result)) => {
                 let op = self.begin_op(link, ep.key, Some(request), OpKind::Atomic(result));
-                (atomic_message(&atomic, op.bits()), op)
+                (atomic.message(region, address, op.bits()), op)
             }
             Access::Get(buffer) => {
                 let length = buffer.length();

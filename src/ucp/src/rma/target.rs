@@ -144,13 +144,7 @@ impl Core {
         match (result, op) {
             (Ok(_), NONE) => {}
             (Err(status), NONE) => self.refuse_write(link, status),
-            (Ok(value), _) => {
-                // Here the message's shape is known, which `reply` would have to work out.
-                let answer = Message::Done { op, status: 0, value };
-                if !self.links.get_mut(link).is_some_and(|link| link.send_short(answer, &[])) {
-                    self.reply(link, answer);
-                }
-            }
+            (Ok(value), _) => self.reply_quickly(link, Message::Done { op, status: 0, value }),
             (Err(status), _) => self.reply(link, Message::done(op, status)),
         }
     }

@@ -97,7 +97,7 @@ impl Core {
 
     /// Ends the sender's operation with `status`.
     pub(crate) fn decline(&mut self, offer: &Offered, status: Status) {
-        self.reply(offer.link, Message::done(offer.op, status));
+        self.reply_quickly(offer.link, Message::done(offer.op, status));
     }
 
     pub(crate) fn may_be_helped(&self, offer: &Offered) -> bool {
@@ -135,7 +135,10 @@ impl Core {
         match direct.and_then(start) {
             Some((pull, target)) => {
                 if pull.wants_help() {
-                    self.reply(offer.link, Message::Help { op: offer.op, address: target as u64 });
+                    self.reply_quickly(
+                        offer.link,
+                        Message::Help { op: offer.op, address: target as u64 },
+                    );
                 }
                 self.pulls.push_back(Pulling { pull, offer, buffer, request });
             }

@@ -3,6 +3,7 @@
 //! That is what streams and ping-pongs do, and a ring of plain buffers serves it in half the
 //! instructions of a list. Whatever else needs the posted receives first moves these over.
 
+use super::list::SHORT_WALK;
 use crate::{Handle, request::Request};
 
 /// A receive into contiguous memory.
@@ -54,6 +55,19 @@ impl Fresh {
         let handle = request.insert(open()?).handle();
         self.next = self.next.wrapping_add(1);
         Some(handle)
+    }
+
+    /// False only if there are few receives, and `tag` matches none.
+    #[inline(always)]
+    pub fn may_match(&self, tag: u64) -> bool {
+        for index in 0..SHORT_WALK as u8 {
+            match &self.places[usize::from(self.oldest.wrapping_add(index))] {
+                (_, None) => return false,
+                (receive, _) if receive.matches(tag) => return true,
+                _ => {}
+            }
+        }
+        true
     }
 
     /// Removes the oldest receive, if `wanted` accepts it.

@@ -82,8 +82,10 @@ impl<T> List<T> {
     }
 
     /// Gives back the memory of a long list that has emptied.
+    #[inline(always)]
     pub fn shrink(&mut self) {
-        if self.length == 0 && self.nodes.len() > KEPT {
+        if self.nodes.len() > KEPT && self.length == 0 {
+            ucs::rarely();
             *self = Self::default();
         }
     }

@@ -1,5 +1,7 @@
 //! The user's calls that post a receive or probe for a message.
 
+use ucs::Status;
+
 use super::{
     fresh::Plain,
     recv::{Probed, Receive},
@@ -21,8 +23,10 @@ impl Worker {
         length: usize,
         call: impl Fn() -> Call,
     ) -> Option<Handle> {
-        let post =
-            |state: &mut State| state.core.post_plain(tag, mask, address, length, call, self);
+        let post = |State { core, .. }: &mut State| {
+            let receive = Plain { tag, mask, address, length };
+            core.tags.unexpected.is_empty().then(|| core.post_fresh(receive, call, self))?
+        };
         // SAFETY: posting calls no user code.
         self.posts_without_lock.then(|| unsafe { self.unmarked(post) })?
     }
@@ -31,12 +35,28 @@ impl Worker {
     pub fn tag_recv(&self, tag: u64, mask: u64, buffer: Buffer, call: &Call) -> Outcome {
         let _guard = self.lock();
         if let Some(address) = buffer.address().filter(|_| call.immediate != Immediate::Required)
-            && let Some(handle) =
-                self.state().core.post_plain(tag, mask, address, buffer.length(), || *call, self)
+            && let Some(outcome) =
+                self.recv_plain(Plain { tag, mask, address, length: buffer.length() }, call)
         {
-            return Outcome::Pending(handle);
+            return outcome;
         }
         self.match_or_post(tag, mask, buffer, call)
+    }
+
+    /// Posts a receive as a fresh one, or fills it from an eager message. `None` in any other case.
+    #[inline(always)]
+    fn recv_plain(&self, receive: Plain, call: &Call) -> Option<Outcome> {
+        let mut state = self.state();
+        let core = &mut state.core;
+        let Some(place) = core.tags.unexpected.find(receive.tag, receive.mask, |_| true) else {
+            return core.post_fresh(receive, || *call, self).map(Outcome::Pending);
+        };
+        let info = core.deliver_held(place, receive)?;
+        drop(state);
+        Some(self.operate(call, |state, request| {
+            request.set_info(info);
+            state.core.completions.finish(request, Status::OK)
+        }))
     }
 
     #[inline(always)]
@@ -91,20 +111,14 @@ impl Worker {
 }
 
 impl Core {
+    /// No waiting message matches the receive.
     #[inline(always)]
-    fn post_plain(
+    fn post_fresh(
         &mut self,
-        tag: u64,
-        mask: u64,
-        address: *mut u8,
-        length: usize,
+        receive: Plain,
         call: impl Fn() -> Call,
         worker: &Worker,
     ) -> Option<Handle> {
-        if !self.tags.unexpected.is_empty() {
-            return None;
-        }
-        let open = || self.completions.open_posted(call, worker);
-        self.tags.fresh.push(Plain { tag, mask, address, length }, open)
+        self.tags.fresh.push(receive, || self.completions.open_posted(call, worker))
     }
 }

@@ -108,6 +108,14 @@ impl Tags {
         }
     }
 
+    #[cold]
+    fn trim(&mut self) {
+        if self.held == 0 || self.held < self.peak / 64 && self.held >= WORTH_TRIMMING {
+            self.peak = self.held;
+            ucs::os::host::trim_heap();
+        }
+    }
+
     /// Removes the oldest receive that `tag` matches. Fresh ones stay fresh if they can.
     #[inline(always)]
     fn take_posted(&mut self, tag: u64) -> Option<Receive> {
@@ -115,7 +123,7 @@ impl Tags {
             Some(place) => place,
             None => match self.fresh.pop_if(|first| first.matches(tag)) {
                 Some(first) => return Some(first.into()),
-                None if self.fresh.is_empty() => return None,
+                None if !self.fresh.may_match(tag) => return None,
                 None => self.posted().find(tag)?,
             },
         };
@@ -151,6 +159,7 @@ impl Core {
         }
     }
 
+    #[inline(always)]
     fn hold(&mut self, tag: u64, link: LinkKey, content: Content) {
         let (tags, held) = (&mut self.tags, Held { link, content });
         tags.held += held.bytes().len() + OVERHEAD;
@@ -158,17 +167,29 @@ impl Core {
         tags.unexpected.push(tag, held);
     }
 
+    #[inline(always)]
     pub(super) fn take_unexpected(&mut self, place: u32) -> Option<Probed> {
         let tags = &mut self.tags;
         let (tag, held) = tags.unexpected.remove(place)?;
         tags.held -= held.bytes().len() + OVERHEAD;
-        if tags.peak >= WORTH_TRIMMING
-            && (tags.held == 0 || tags.held < tags.peak / 64 && tags.held >= WORTH_TRIMMING)
-        {
-            tags.peak = tags.held;
-            ucs::os::host::trim_heap();
+        if tags.peak >= WORTH_TRIMMING {
+            tags.trim();
         }
         Some(Probed(tag, held))
+    }
+
+    /// Delivers the message at `place`, if it is an eager one that fits and wants no answer.
+    #[inline(always)]
+    pub(super) fn deliver_held(&mut self, place: u32, receive: Plain) -> Option<Info> {
+        let (_, held) = self.tags.unexpected.get(place)?;
+        let is_plain = matches!(held.content, Content::Inline(..) | Content::Eager(_));
+        let bytes = Some(held.bytes()).filter(|bytes| is_plain && bytes.len() <= receive.length)?;
+        // SAFETY: the receive's poster vouched for the memory, and the bytes fit.
+        unsafe { ucs::copy(bytes, receive.address) };
+        let length = bytes.len();
+        let Probed(tag, held) = self.take_unexpected(place)?;
+        self.consumed(held.link, None, length);
+        Some(Info { tag, length })
     }
 
     pub(super) fn receive_held(&mut self, tag: u64, held: Held, receive: Receive) {
@@ -287,7 +308,8 @@ impl Core {
         let mut inline = [0; INLINE];
         let content = match inline.get_mut(..bytes.len()) {
             Some(room) => {
-                room.copy_from_slice(bytes);
+                // SAFETY: the room is as long as the bytes.
+                unsafe { ucs::copy(bytes, room.as_mut_ptr()) };
                 Content::Inline(bytes.len() as u8, inline)
             }
             None => Content::Eager(bytes.into()),

@@ -61,7 +61,7 @@ impl Worker {
     #[inline(never)]
     fn look_at_rings(&self) -> u32 {
         let look = |state: &mut State| {
-            (state.ifaces.sm.look_around() == Sight::Idle && self.is_quiet(state))
+            (self.is_quiet(state) && state.ifaces.sm.look_around() == Sight::Idle)
                 .then(|| state.ifaces.sm.busy_rings())
         };
         // SAFETY: that calls no user code.

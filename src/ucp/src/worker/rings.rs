@@ -33,14 +33,18 @@ impl Worker {
 
     #[inline(never)]
     pub(super) fn take_all_messages(&self) -> u32 {
-        let mut count = self.take_burst();
+        let mut count = 0;
+        if self.state().core.completions.upcalls.is_empty() {
+            count = self.take_burst();
+        }
         while count < BUDGET {
-            let mut state = self.state();
-            let sight = state.ifaces.sm.look_around();
-            if sight == Sight::Idle && state.core.completions.upcalls.is_empty() {
+            if !self.state().core.completions.upcalls.is_empty() {
+                count += self.make_upcalls();
+            }
+            let sight = self.state().ifaces.sm.look_around();
+            if sight == Sight::Idle {
                 break;
             }
-            drop(state);
             if sight == Sight::Busy
                 && let taken @ 1.. = self.take_burst()
             {

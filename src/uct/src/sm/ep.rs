@@ -225,12 +225,18 @@ impl Ep for SmEp {
                 _ => self.send_record(id, header, prefix, payload),
             };
         }
-        // SAFETY: `push` has made room for all three.
-        self.channel.push(Label { length: length as u16, id, kind: WHOLE }, |body| unsafe {
-            ucs::copy(header, body);
-            ucs::copy(prefix, body.add(header.len()));
-            ucs::copy(payload, body.add(header.len() + prefix.len()));
-        })
+        self.channel.push(
+            Label { length: length as u16, id, kind: WHOLE },
+            #[inline(always)]
+            |body| {
+                // SAFETY: `push` has made room for all three.
+                unsafe {
+                    ucs::copy(header, body);
+                    ucs::copy(prefix, body.add(header.len()));
+                    ucs::copy(payload, body.add(header.len() + prefix.len()));
+                }
+            },
+        )
     }
 
     fn send(&mut self, id: u8, header: &[u8], payload: &mut impl Gather) -> Sent {
