@@ -31,12 +31,18 @@ def test_peer_error_mode_keeps_shared_memory(scenarios):
 
 
 @each_lane
-@pytest.mark.parametrize("kills", [40, pytest.param(500, marks=pytest.mark.soak)])
-def test_killing_flooding_clients_leaves_the_server_as_it_was(scenarios, lane, kills):
+@pytest.mark.parametrize(
+    # Both are below the 10 s for which a dead client's handshake is kept.
+    ("kills", "longest_ping_ms"),
+    [(40, 9000), pytest.param(500, 2000, marks=pytest.mark.soak)],
+)
+def test_killing_flooding_clients_leaves_the_server_as_it_was(
+    scenarios, lane, kills, longest_ping_ms
+):
     outcome = scenarios.run("flood", lane=lane, kills=kills, valgrind=False, timeout=300)
     assert outcome["flood_messages"] > kills
     assert outcome["pings"] > kills
-    assert outcome["longest_ping_ms"] < 2000
+    assert outcome["longest_ping_ms"] < longest_ping_ms
     assert outcome["grown_descriptors"] <= 0
     assert outcome["grown_bytes"] < 2 * MIB
 

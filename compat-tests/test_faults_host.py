@@ -30,7 +30,7 @@ def test_a_worker_adds_one_thread_and_no_handler_or_patch(load):
 
 
 def test_loading_takes_under_a_millisecond(load, slack):
-    assert min(load()["load_ms"] for _ in range(10)) < 1 * slack
+    assert min(load()["load_ms"] for _ in range(10)) < min(slack, 20)
 
 
 def test_the_service_thread_takes_no_signal(scenarios):

@@ -50,6 +50,7 @@ static struct {
     char buffers[WINDOW][MAX_LENGTH];
     uint64_t ping_word;
     long flood_messages;
+    long pings;
     long flooder_eps;
 } server;
 
@@ -112,6 +113,7 @@ static void serve_once(void)
     if (op_done(&server.ping)) {
         CHECK_OK(OP_WAIT(&server.ping));
         send_pattern(server.steady.ep, 8, server.ping_word);
+        server.pings++;
         post_ping(worker);
     }
     meet_flooder(worker);
@@ -123,10 +125,17 @@ static bool serve_until_command(struct peer *parent)
     return peer_readable(parent);
 }
 
-static bool serve_until_flooders_are_gone(void)
+/* A receive that waits for the rest of a dead client's message cannot be cancelled, and hangs this. */
+static void cancel_receive(ucp_worker_h worker, int i)
 {
-    serve_once();
-    return server.flooder_eps == 0;
+    for (struct op *op = &server.receives[i];; post_receive(worker, i)) {
+        if (!op_done(op)) {
+            ucp_request_cancel(worker, op->request);
+        }
+        if (OP_WAIT(op) == UCS_ERR_CANCELED) {
+            return;
+        }
+    }
 }
 
 static void ping_steadily(struct peer *parent, void *arg)
@@ -167,7 +176,8 @@ static void serve(struct peer *parent, void *arg)
         /* One wait per kill, so that the deadline does not depend on their number. */
         WAIT_UNTIL(serve_until_command(parent));
         peer_recv(parent, &command, 1);
-        WAIT_UNTIL(serve_until_flooders_are_gone());
+        long pings = server.pings;
+        WAIT_UNTIL((serve_once(), server.flooder_eps == 0 && server.pings > pings));
         if (++kills == WARM_UP_KILLS) {
             before = usage_now();
         }
@@ -176,17 +186,13 @@ static void serve(struct peer *parent, void *arg)
     peer_send(&client, "", 1);
     WAIT_UNTIL(serve_until_command(&client));
     peer_recv(&client, &(char){0}, 1);
-    for (double end = now() + 0.1; now() < end; progress()) {
-        serve_once();
+    WAIT_UNTIL((serve_once(), open_descriptors() <= before.descriptors));
+    for (int i = 0; i < WINDOW; i++) {
+        cancel_receive(worker, i);
     }
     usage_report_growth(before);
     figure("flood_messages", server.flood_messages);
 
-    /* None may still be waiting for the rest of a dead client's message. */
-    for (int i = 0; i < WINDOW; i++) {
-        ucp_request_cancel(worker, server.receives[i].request);
-        CHECK_STATUS(OP_WAIT(&server.receives[i]), UCS_ERR_CANCELED);
-    }
     ucp_request_cancel(worker, server.ping.request);
     CHECK_STATUS(OP_WAIT(&server.ping), UCS_ERR_CANCELED);
     link_close(&server.steady, &client);

@@ -1,6 +1,7 @@
 """Our `ucx_perftest`: every test runs, and its output has the shape of UCX's."""
 
 import csv
+import itertools
 import json
 import re
 import signal
@@ -143,6 +144,8 @@ def test_a_passive_target_is_reached_through_shared_memory(perftest, net):
 
 def shape(text):
     """The lines that do not depend on time, with each figure reduced to its place and decimals."""
+    # After a stall, a latency outgrows its column.
+    text = re.sub(r"\d+(\d{5}\.\d{3})\b", r"\1", text)
     lines = [line for line in text.splitlines() if not line.startswith("[")]
     figure = re.compile(r"( *)\b(\d+)(\.\d+)?\b(?![%_.])")
     for index, line in enumerate(lines):
@@ -150,7 +153,9 @@ def shape(text):
             lines[index] = figure.sub(lambda m: f"N.{len(m[3] or '')}", line).replace(" ", "")
         elif not line.startswith(("+", "|")):
             lines[index] = figure.sub(lambda m: f"{len(m[3] or '')}".rjust(len(m[0]), "_"), line)
-    return lines
+    # In CSV, the report of each second looks like the final one.
+    runs = itertools.groupby(lines)
+    return [line for first, run in runs for line in ([first] if "," in first else run)]
 
 
 @pytest.mark.parametrize(

@@ -308,6 +308,7 @@ CASE(copied_headers_arrive_in_order, shm, tcp)
     char *data = zeroed(LENGTH);
     struct op *ops = zeroed(COUNT * sizeof(*ops));
     set_am_handler((origin ?: target)->worker, ID, check_sequence, &next, 0);
+    meet();
     for (unsigned i = 0; origin && i < COUNT; i++) {
         with_flags(op_send(&ops[i]), UCP_AM_SEND_FLAG_COPY_HEADER | UCP_AM_SEND_FLAG_EAGER);
         op_start(&ops[i],

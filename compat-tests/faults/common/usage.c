@@ -60,7 +60,7 @@ struct usage usage_now(void)
 
 void usage_report_growth(struct usage before)
 {
-    double deadline = now() + 2;
+    double deadline = waiter_start().deadline;
     do {
         progress_for(0.02);
     } while (open_descriptors() > before.descriptors && now() < deadline);

@@ -173,6 +173,14 @@ impl Side {
         self.operations.push(Operation { kind, bytes, endings, handle });
     }
 
+    fn await_last(&self) {
+        let (last, start) = (self.operations.last().unwrap(), Instant::now());
+        while last.status().is_none() {
+            self.worker.progress();
+            assert!(start.elapsed() < Duration::from_secs(30), "{:?} never ends", last.kind);
+        }
+    }
+
     fn cancel(&self, operation: &Operation) {
         operation.handle.inspect(|handle| self.worker.cancel(*handle));
     }
@@ -305,13 +313,10 @@ fn a_flush_of_the_worker_reports_puts_that_died_with_their_target() {
     origin.connect(&target, true);
     target.connect(&origin, true);
     origin.start(Kind::Put, 2);
+    origin.await_last();
     origin.start(Kind::Get, 2);
     target.die(&origin);
-    let start = Instant::now();
-    while origin.operations[1].status().is_none() {
-        origin.worker.progress();
-        assert!(start.elapsed() < Duration::from_secs(30));
-    }
+    origin.await_last();
     for _ in 0..2 {
         origin.start(Kind::Flush, 1);
     }

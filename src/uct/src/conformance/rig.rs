@@ -311,11 +311,15 @@ impl Node {
 }
 
 pub fn dial(from: &Node, to: Peer) -> Result<Connection> {
-    let (port, (sender, receiver)) = (from.ifaces.ports[0].clone(), mpsc::channel());
+    let port = from.ifaces.ports[0].clone();
     port.check(&to)?;
-    let attempt = port.dial(Arc::new(to), Purpose::Private(7));
-    let _task = service::spawn(async move { _ = sender.send(attempt.await) })?;
-    receiver.recv_timeout(DEADLINE).expect("the dial hangs")
+    on_the_service_thread(port.dial(Arc::new(to), Purpose::Private(7)))
+}
+
+fn on_the_service_thread<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
+    let (sender, receiver) = mpsc::channel();
+    let _task = service::spawn(async move { _ = sender.send(work.await) }).unwrap();
+    receiver.recv_timeout(DEADLINE).expect("the service thread's work hangs")
 }
 
 pub struct Rig {
@@ -350,6 +354,8 @@ impl Rig {
             };
             assert_eq!((peer, purpose), (dialer.worker.identity.id, Purpose::Private(7)));
             acceptor.attach(connection);
+            // The wake-up for that mail follows it, and must not pass for a message's.
+            on_the_service_thread(async {});
         }
     }
 
