@@ -12,6 +12,6 @@ mod status;
 pub mod sync;
 pub mod wire;
 
-pub use copy::{copy, prefetch, prefetch_for_write, rarely};
+pub use copy::{CAN_PASS_CACHE, copy, copy_past_cache, prefetch, prefetch_for_write, rarely};
 pub use slab::{Key, Slab};
 pub use status::{Error, Result, Status};

@@ -23,6 +23,8 @@ pub struct Settings {
     pub rndv_thresh_intra: Option<usize>,
     /// The same for a peer on another host.
     pub rndv_thresh_inter: Option<usize>,
+    /// The size from which a ring's record is written past the cache. `None` is auto.
+    pub past_cache_from: Option<usize>,
     /// `None` leaves the port to the kernel.
     pub tcp_port_range: Option<RangeInclusive<u16>>,
     /// `None` turns keepalive off.
@@ -64,6 +66,7 @@ impl Default for Settings {
             self_devices: AllowList::All,
             rndv_thresh_intra: None,
             rndv_thresh_inter: None,
+            past_cache_from: None,
             tcp_port_range: None,
             tcp_keepidle: Some(KEEPIDLE),
             tcp_keepintvl: Duration::from_secs(2),
@@ -144,6 +147,14 @@ pub(super) static TABLE: &[Setting] = &[
                 value::intra_and_inter(text)?.map(|size| size.chosen(usize::MAX));
             Ok(())
         },
+    },
+    Setting {
+        name: "UCX_NT_BUFFER_TRANSFER_MIN",
+        default: "auto",
+        doc: "On x86-64, the size from which a piece of a local message, at most 8 KiB, is written \
+              with non-temporal stores. With auto, each connection times both kinds of store.",
+        is_list: false,
+        apply: |s, text| value::size(text).map(|size| s.past_cache_from = size.chosen(usize::MAX)),
     },
     rdma::GID_INDEX,
     rdma::SL,

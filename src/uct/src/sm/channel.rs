@@ -10,6 +10,7 @@ use std::{
 
 use ucs::{
     Result, Status,
+    config::Settings,
     os::{
         Socket,
         service::{self, Task},
@@ -20,10 +21,11 @@ use ucs::{
 use super::{
     bell::Bell,
     remote::Remote,
-    ring::{Consumer, Label, Producer},
+    ring::{self, Consumer, Label, Producer},
     segment::{RingMemory, Segment},
+    stores::Stores,
 };
-use crate::{Event, MAX_MESSAGE};
+use crate::{Event, Gather, MAX_MESSAGE};
 
 /// A record that is a whole message.
 pub const WHOLE: u8 = 0;
@@ -68,6 +70,7 @@ pub enum Attention {
 pub struct Channel {
     pub producer: Producer<RingMemory>,
     pub consumer: Consumer<RingMemory>,
+    pub stores: Stores,
     pub cookie: u64,
     /// The bytes still to come of the message being received.
     expected: Cell<usize>,
@@ -94,13 +97,19 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub fn new(connection: Connection, bell: Arc<Bell>, cookie: u64) -> Result<Self> {
+    pub fn new(
+        connection: Connection,
+        bell: Arc<Bell>,
+        cookie: u64,
+        settings: &Settings,
+    ) -> Result<Self> {
         let Connection { segment, sides, bit, peer_bell, peer_bit, socket, remote } = connection;
         // SAFETY: the rings stay in one struct with their segment.
         let (outgoing, incoming) = unsafe { (segment.ring(sides.0), segment.ring(sides.1)) };
         let channel = Self {
             producer: Producer::new(outgoing),
             consumer: Consumer::new(incoming),
+            stores: Stores::new(settings),
             cookie,
             expected: 0.into(),
             shortcut_below: 0.into(),
@@ -143,20 +152,49 @@ impl Channel {
         self.gone.load(Acquire)
     }
 
-    /// Appends a record and tells the peer. False if there is no room.
+    /// Appends the record whose bytes have been written, and tells the peer.
+    ///
+    /// # Safety
+    /// As for [`Producer::commit`].
     #[inline(always)]
-    pub fn push(&self, label: Label, fill: impl FnOnce(*mut u8)) -> bool {
-        let pushed = self.producer.push(label, fill);
-        if pushed {
-            self.notify();
-        }
-        pushed
-    }
-
-    #[inline(always)]
-    pub fn notify(&self) {
+    pub unsafe fn publish(&self, label: Label) {
+        // SAFETY: as the caller vouches.
+        unsafe { self.producer.commit(label) };
         if self.peer_sleeps | self.producer.control().is_parked() {
             self.notify_inattentive();
+        }
+    }
+
+    /// Publishes a record of the next bytes of `source`. False if there is no room.
+    #[inline(always)]
+    pub fn push(&self, label: Label, source: &mut impl Gather) -> bool {
+        let (fits, length) = (self.producer.has_room(label.length), label.length.into());
+        if fits {
+            let body = self.producer.body();
+            // SAFETY: there is room for the label's length, in whole cells.
+            unsafe {
+                self.stores.write(length, |passes| ring::fill(body, length, source, passes));
+                self.publish(label);
+            }
+        }
+        fits
+    }
+
+    /// Publishes a whole message whose header fits the first line, and whose payload runs past it.
+    ///
+    /// # Safety
+    /// Room for both was found, and nothing has been appended since.
+    #[inline(always)]
+    pub unsafe fn publish_two(&self, id: u8, header: &[u8], payload: &[u8]) {
+        let (body, length) = (self.producer.body(), header.len() + payload.len());
+        // SAFETY: as the caller vouches.
+        unsafe {
+            self.stores.write(
+                payload.len(),
+                #[inline(always)]
+                move |passes| ring::fill_from_two(body, header, payload, passes),
+            );
+            self.publish(Label { length: length as u16, id, kind: WHOLE });
         }
     }
 

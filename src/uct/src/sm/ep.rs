@@ -12,7 +12,7 @@ use ucs::Result;
 use super::{
     Claim, Offer, Shortcut,
     channel::{Channel, FIRST, LATER, WHOLE},
-    ring::{self, INLINE, Label},
+    ring::{INLINE, Label},
 };
 use crate::{
     Ep, Gather, Sent,
@@ -32,6 +32,19 @@ const REVIEW: Duration = Duration::from_millis(2);
 #[inline(always)]
 pub(super) fn usual_record(channel: &Channel) -> usize {
     if channel.producer.is_wide() { WIDE_RECORD } else { NARROW_RECORD / 4 }
+}
+
+/// Has `pack` fill a buffer in this core's cache, and copies what it wrote to `room`.
+#[inline(never)]
+fn pack_past_cache<E>(
+    room: &mut [u8],
+    pack: impl FnOnce(&mut [u8]) -> Result<usize, E>,
+) -> Result<usize, E> {
+    let near = &mut [0; WIDE_RECORD][..room.len()];
+    let packed = pack(near)?;
+    // SAFETY: both are equally long.
+    unsafe { ucs::copy_past_cache(&near[..packed.min(room.len())], room.as_mut_ptr()) };
+    Ok(packed)
 }
 
 /// Decides which rings are wide.
@@ -144,22 +157,20 @@ impl SmEp {
             .split_at_mut(header.len());
         // The shortcuts are shut meanwhile, in case the user's function sends.
         let (offered, below) = (rest.len(), self.channel.shortcut_below.take());
-        let packed = pack(rest);
+        let packed = self.channel.stores.write(
+            offered,
+            #[inline(always)]
+            |passes| if passes { pack_past_cache(rest, pack) } else { pack(rest) },
+        );
         self.channel.shortcut_below.set(below);
         if !matches!(packed, Ok(packed) if packed == offered) {
             producer.spoil(room as u16);
         }
         Some(packed.inspect(|packed| {
             head.copy_from_slice(header);
+            let length = (header.len() + packed).min(room) as u16;
             // SAFETY: the record is no longer than the room.
-            unsafe {
-                producer.commit(Label {
-                    length: (header.len() + packed).min(room) as u16,
-                    id,
-                    kind: WHOLE,
-                })
-            };
-            self.channel.notify();
+            unsafe { self.channel.publish(Label { length, id, kind: WHOLE }) };
         }))
     }
 
@@ -174,10 +185,7 @@ impl SmEp {
     #[inline]
     fn push(&mut self, kind: u8, id: u8, length: usize, source: &mut impl Gather) -> bool {
         let label = Label { length: length as u16, id, kind };
-        // SAFETY: `push` has made room for the label's length, in whole cells.
-        let pushed = self
-            .channel
-            .push(label, |body| unsafe { ring::fill(body, label.length.into(), source) });
+        let pushed = self.channel.push(label, source);
         if !pushed {
             self.wanted = label.length;
             if !self.channel.producer.is_wide() {
@@ -201,17 +209,12 @@ impl SmEp {
     #[inline(always)]
     fn send_two(&mut self, id: u8, header: &[u8], payload: &[u8]) -> bool {
         let length = header.len() + payload.len();
-        if length > self.record_limit(length) {
-            return false;
+        let fits = self.has_room(length);
+        if fits {
+            // SAFETY: there is room for both.
+            unsafe { self.channel.publish_two(id, header, payload) };
         }
-        self.channel.push(
-            Label { length: length as u16, id, kind: WHOLE },
-            #[inline(always)]
-            |body| {
-                // SAFETY: `push` has made room for both.
-                unsafe { ring::fill_from_two(body, header, payload) }
-            },
-        )
+        fits
     }
 }
 
@@ -225,18 +228,18 @@ impl Ep for SmEp {
                 _ => self.send_record(id, header, prefix, payload),
             };
         }
-        self.channel.push(
-            Label { length: length as u16, id, kind: WHOLE },
-            #[inline(always)]
-            |body| {
-                // SAFETY: `push` has made room for all three.
-                unsafe {
-                    ucs::copy(header, body);
-                    ucs::copy(prefix, body.add(header.len()));
-                    ucs::copy(payload, body.add(header.len() + prefix.len()));
-                }
-            },
-        )
+        let fits = self.channel.producer.has_room(length as u16);
+        if fits {
+            let body = self.channel.producer.body();
+            // SAFETY: there is room for all three.
+            unsafe {
+                ucs::copy(header, body);
+                ucs::copy(prefix, body.add(header.len()));
+                ucs::copy(payload, body.add(header.len() + prefix.len()));
+                self.channel.publish(Label { length: length as u16, id, kind: WHOLE });
+            }
+        }
+        fits
     }
 
     fn send(&mut self, id: u8, header: &[u8], payload: &mut impl Gather) -> Sent {

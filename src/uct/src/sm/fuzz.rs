@@ -73,7 +73,7 @@ pub fn ring(bytes: &[u8]) {
                 let fill = |body: *mut u8| {
                     memory.assert_holds(body, payload.len().max(ring::INLINE));
                     // SAFETY: the room was just checked.
-                    unsafe { ring::fill(body, payload.len(), &mut &payload[..]) }
+                    unsafe { ring::fill(body, payload.len(), &mut &payload[..], false) }
                 };
                 if producer.push(label, fill) {
                     sent.push_back((label, payload));
@@ -124,14 +124,13 @@ pub fn records(bytes: &[u8]) {
         socket: None,
         remote: Remote::of(0),
     };
-    let channel = Channel::new(connection, bell, 0).unwrap();
+    let channel = Channel::new(connection, bell, 0, &Default::default()).unwrap();
     let (mut script, mut expected) = (Reader(bytes), 0_usize);
     while let Some([kind, length]) = script.array()
         && let Some(mut payload) = script.bytes(length.into())
     {
         let label = Label { length: length.into(), id: 0, kind };
-        // SAFETY: `push` has made room.
-        channel.push(label, |body| unsafe { ring::fill(body, length.into(), &mut payload) });
+        channel.push(label, &mut payload);
         match channel.receive() {
             Some(Event::Message { remaining, .. }) => {
                 assert!(expected == 0 && remaining <= crate::MAX_MESSAGE);

@@ -9,7 +9,7 @@ use std::{
     },
 };
 
-use ucs::{Result, os::host};
+use ucs::{Result, config::Settings, os::host};
 
 use super::{
     SmEp, Tap,
@@ -63,7 +63,7 @@ pub struct SmIface {
     pub(super) inbox: Arc<Inbox>,
     pub(super) door: Option<super::posix::Door>,
     pub(super) ways: Ways,
-    allow_ptrace: bool,
+    settings: Arc<Settings>,
 }
 
 impl SmIface {
@@ -83,13 +83,13 @@ impl SmIface {
             inbox: Arc::new(inbox),
             door: None,
             ways: Ways::default(),
-            allow_ptrace: worker.settings.allow_ptrace,
+            settings: worker.settings.clone(),
         })
     }
 
     pub(crate) fn attach(&mut self, connection: Connection, cookie: u64) -> Result<SmEp> {
-        connection.remote.configure(self.ways, self.allow_ptrace);
-        let channel = Rc::new(Channel::new(connection, self.bell.clone(), cookie)?);
+        connection.remote.configure(self.ways, self.settings.allow_ptrace);
+        let channel = Rc::new(Channel::new(connection, self.bell.clone(), cookie, &self.settings)?);
         self.by_bit[channel.bit.trailing_zeros() as usize].push(channel.clone());
         self.polled.push(channel.clone());
         Ok(SmEp::new(channel, self.widths.clone()))

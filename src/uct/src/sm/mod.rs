@@ -23,6 +23,7 @@ pub(crate) mod ring;
 mod segment;
 mod shortcut;
 mod slot;
+mod stores;
 pub(crate) mod sysv;
 mod transfer;
 pub(crate) mod xpmem;

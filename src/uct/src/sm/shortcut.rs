@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::{
     channel::{Channel, RELEASE_BATCH, WHOLE},
     ep::usual_record,
-    ring::{self, CELL, INLINE, Label},
+    ring::{CELL, INLINE, Label},
 };
 
 /// Sends short messages without going through their [`SmEp`](super::SmEp), whose owner says
@@ -36,9 +36,8 @@ impl Shortcut {
                 ucs::copy(prefix, body.add(8));
             }
             ucs::copy(payload, body.add(8 + prefix.len()));
-            channel.producer.commit(Label { length: 8 + length as u16, id, kind: WHOLE });
+            channel.publish(Label { length: 8 + length as u16, id, kind: WHOLE });
         }
-        channel.notify();
         true
     }
 
@@ -57,13 +56,8 @@ impl Shortcut {
     /// [`Self::has_cells`] has just accepted the payload's length.
     #[inline(always)]
     pub unsafe fn send_cells(&self, id: u8, header: [u8; 8], payload: &[u8]) {
-        let producer = &self.0.producer;
         // SAFETY: there is room for both, which are longer than the first line.
-        unsafe {
-            ring::fill_from_two(producer.body(), &header, payload);
-            producer.commit(Label { length: 8 + payload.len() as u16, id, kind: WHOLE });
-        }
-        self.0.notify();
+        unsafe { self.0.publish_two(id, &header, payload) }
     }
 }
 

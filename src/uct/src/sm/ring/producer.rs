@@ -106,7 +106,7 @@ impl<C: Cells> Producer<C> {
     }
 
     /// Appends a record, whose `label.length` bytes `fill` writes. False if there is no room.
-    #[inline(always)]
+    #[cfg(any(test, fuzzing))]
     pub fn push(&self, label: Label, fill: impl FnOnce(*mut u8)) -> bool {
         let fits = self.has_room(label.length);
         if fits {
@@ -184,23 +184,38 @@ impl<C: Cells> Producer<C> {
     }
 }
 
+/// # Safety
+/// As for [`ucs::copy`].
+#[inline(always)]
+unsafe fn copy(source: &[u8], target: *mut u8, past_cache: bool) {
+    // SAFETY: as the caller vouches.
+    unsafe {
+        if past_cache { ucs::copy_past_cache(source, target) } else { ucs::copy(source, target) }
+    }
+}
+
 /// Fills a record's `length` bytes from `source`. The first line is written last and at once:
 /// the consumer is polling it, and each time it takes the line back costs a round trip.
 ///
 /// # Safety
 /// `body` has room for `length` bytes, and for [`INLINE`] at least.
 #[inline]
-pub unsafe fn fill(body: *mut u8, length: usize, source: &mut impl crate::Gather) {
+pub unsafe fn fill(
+    body: *mut u8,
+    length: usize,
+    source: &mut impl crate::Gather,
+    past_cache: bool,
+) {
     let mut first = [0; INLINE];
-    let mut write = |mut target: *mut u8, length| {
+    let mut write = |mut target: *mut u8, length, past_cache| {
         // SAFETY: `drain` yields exactly `length` bytes, for which the target has room.
         source.drain(length, |piece| unsafe {
-            ucs::copy(piece, target);
+            copy(piece, target, past_cache);
             target = target.add(piece.len());
         });
     };
-    write(first.as_mut_ptr(), length.min(INLINE));
-    write(body.wrapping_add(INLINE), length.saturating_sub(INLINE));
+    write(first.as_mut_ptr(), length.min(INLINE), false);
+    write(body.wrapping_add(INLINE), length.saturating_sub(INLINE), past_cache);
     // SAFETY: the caller vouches for the room.
     unsafe { ptr::copy_nonoverlapping(first.as_ptr(), body, INLINE) };
 }
@@ -210,11 +225,11 @@ pub unsafe fn fill(body: *mut u8, length: usize, source: &mut impl crate::Gather
 /// # Safety
 /// `body` has room for both.
 #[inline(always)]
-pub unsafe fn fill_from_two(body: *mut u8, header: &[u8], payload: &[u8]) {
+pub unsafe fn fill_from_two(body: *mut u8, header: &[u8], payload: &[u8], past_cache: bool) {
     let (first, rest) = payload.split_at(INLINE - header.len());
     // SAFETY: the caller vouches for the room.
     unsafe {
-        ucs::copy(rest, body.add(INLINE));
+        copy(rest, body.add(INLINE), past_cache);
         ucs::copy(header, body);
         ucs::copy(first, body.add(header.len()));
     }
@@ -247,7 +262,7 @@ mod tests {
                         let lure = position(producer.lap.get(), 8).to_le_bytes();
                         let bytes: Vec<u8> = lure.into_iter().cycle().take(length.into()).collect();
                         // SAFETY: there is room.
-                        unsafe { fill(producer.body(), bytes.len(), &mut &bytes[..]) };
+                        unsafe { fill(producer.body(), bytes.len(), &mut &bytes[..], false) };
                         producer.spoil(length);
                     }
                     1..20 => {
@@ -255,7 +270,7 @@ mod tests {
                         let lure = position(producer.lap.get() + 1, 8).to_le_bytes();
                         let bytes: Vec<u8> = lure.into_iter().cycle().take(length.into()).collect();
                         // SAFETY: `push` made room.
-                        let write = |body| unsafe { fill(body, bytes.len(), &mut &bytes[..]) };
+                        let write = |body| unsafe { fill(body, bytes.len(), &mut &bytes[..], action % 4 == 0) };
                         if producer.push(Label { length, id: action, kind: 0 }, write) {
                             expected.push_back((action, bytes));
                         } else {
