@@ -49,6 +49,8 @@ pub(crate) struct Core {
     /// Whether any endpoint was ever in peer error mode. No peer then writes to our buffers, so
     /// that a stopped one cannot hold a receive up.
     pub careful: bool,
+    /// Whether local peers lacked processors at the last copy. A sender's help then only costs.
+    pub crowded: bool,
     /// Whether a thread may be asleep on the worker's descriptor.
     pub armed: bool,
     /// The tables that `UCX_PROTO_INFO` has had logged.

@@ -119,7 +119,7 @@ impl Core {
         if offer.slot != NONE && (offer.address == 0 || buffer.gpu().is_some()) {
             return self.fetch_with_gpu(offer, buffer, request);
         }
-        let helped = self.may_be_helped(&offer);
+        let helped = self.may_be_helped(&offer) && !self.crowded;
         let direct = self
             .claim(&offer)
             .zip(buffer.address())

@@ -121,6 +121,7 @@ impl Worker {
             last_region: None,
             polling: false,
             careful: false,
+            crowded: false,
             armed: false,
             ports: ifaces.ports.clone(),
             transport: transport.clone(),

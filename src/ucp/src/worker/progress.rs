@@ -232,6 +232,7 @@ impl Worker {
     #[inline(never)]
     fn progress_the_rest(&self, mut count: u32) -> u32 {
         let mut state = self.state();
+        state.core.crowded = state.ifaces.sm.busy_rings() > self.crowd;
         count += state.read_mail(Duration::ZERO)
             + state.core.poll_copies()
             + state.core.copy_some()

@@ -367,7 +367,7 @@ pub(super) static TABLE: &[Setting] = &[
         name: "RUCX_YIELD",
         default: "y",
         doc: "Whether, while busy local peers outnumber the online processors, every 64th idle \
-              progress call in a row yields the processor.",
+              progress call in a row yields the processor, and senders are not asked to help copy.",
         is_list: false,
         apply: |s, text| value::boolean(text).map(|yields| s.yield_when_crowded = yields),
     },

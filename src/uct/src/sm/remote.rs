@@ -92,7 +92,7 @@ pub struct Batch {
 
 impl Batch {
     pub const RANGES: usize = 8;
-    const ENOUGH: usize = 128 << 10;
+    const ENOUGH: usize = 256 << 10;
 
     pub fn new() -> Self {
         let far = Far { address: 0, grant: Grant::None };

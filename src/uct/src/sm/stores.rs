@@ -14,9 +14,9 @@ use std::{
 use ucs::config::Settings;
 
 /// Below this length, waiting for memory costs more than going past the cache can gain.
-const WORTH_TRYING: usize = 3000;
+const WORTH_TRYING: usize = 2000;
 /// One pair in so many long records is timed.
-const PERIOD: u8 = 128;
+const PERIOD: u8 = 255;
 /// The votes are kept within this distance of a tie, so that it takes a few to change sides.
 const MAJORITY: i8 = 2;
 
@@ -72,10 +72,9 @@ impl Stores {
         if left < 2 { (left == 0, true) } else { (self.votes.get() > 0, false) }
     }
 
-    /// The reader of a record that went past the cache pays too, so that must win clearly.
     fn note(&self, passed: bool, cost: u64) {
         if passed {
-            let vote = if cost + cost / 4 < self.cached.get().into() { 1 } else { -1 };
+            let vote = if cost < self.cached.get().into() { 1 } else { -1 };
             self.votes.update(|votes| (votes + vote).clamp(1 - MAJORITY, MAJORITY));
         } else {
             self.cached.set(cost.try_into().unwrap_or(u32::MAX));
@@ -107,8 +106,8 @@ mod tests {
     #[test]
     fn it_follows_the_cheaper_kind_but_not_one_odd_timing() {
         let stores = Stores::new(&Settings::default());
-        let (near, far, level) = ((100, 200), (400, 200), (220, 200));
-        let trials = [near, far, near, far, far, far, near, far, level, level, near];
+        let (near, far) = ((100, 200), (400, 200));
+        let trials = [near, far, near, far, far, far, near, far, near, near, near];
         let choices = trials.map(|(cached, passed)| u8::from(after_trial(&stores, cached, passed)));
         assert_eq!(choices, [0, 0, 0, 0, 1, 1, 1, 1, 1, 0, 0]);
     }
