@@ -19,6 +19,14 @@ def test_case(library, run_case, topic, case, link):
     run_case(library, topic, case, *([f"link={link}"] if link else []))
 
 
+@pytest.mark.parametrize(
+    ("topic", "case"), [("tag", "expected"), ("rma", "contiguous"), ("stream", "datatypes")]
+)
+def test_rings_written_past_the_cache(rucx, run_case, topic, case):
+    """By default that depends on which cores the ranks have."""
+    run_case(rucx, topic, case, "link=shm", env={"UCX_NT_BUFFER_TRANSFER_MIN": "0"})
+
+
 def test_address_of_stock_ucx_is_refused_by_name(stock, rucx, run_case):
     for transports in ("all", "tcp", "sm"):
         for version in ("v1", "v2"):

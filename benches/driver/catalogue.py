@@ -59,7 +59,7 @@ def _shared_memory() -> Iterator[Row]:
     latency = {8: 1.2, 256: 1.1, 4 * KIB: 1.1, 64 * KIB: 1.3, MIB: 1.6}
     stream = {8: 2, 4 * KIB: 1.5, 64 * KIB: 1.5, MIB: 1.7, 16 * MIB: 2}
     yield from _sized("shm tag latency", SHM, "tag_lat", latency)
-    yield from _sized("shm tag touched latency", SHM, "tag_touch", _par(64 * KIB, MIB))
+    yield from _sized("shm tag touched latency", SHM, "tag_touch", _par(32 * KIB, 64 * KIB, MIB))
     yield from _sized("shm tag stream", SHM, "tag_bw", stream)
     yield from _sized("shm am latency", SHM, "am_lat", latency)
     yield from _sized("shm am stream", SHM, "am_bw", _par(*SMALL_AND_LARGE))

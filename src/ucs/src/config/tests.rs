@@ -35,6 +35,7 @@ fn every_setting_reaches_its_field() {
         UCX_SHM_DEVICES=memory
         UCX_SELF_DEVICES=
         UCX_RNDV_THRESH=inter:inf,8k
+        UCX_NT_BUFFER_TRANSFER_MIN=4k
         UCX_TCP_PORT_RANGE=2000-2010
         UCX_TCP_KEEPIDLE=1m
         UCX_TCP_KEEPINTVL=2500000.00us
@@ -62,6 +63,7 @@ fn every_setting_reaches_its_field() {
         self_devices: AllowList::Only(Vec::new()),
         rndv_thresh_intra: Some(8192),
         rndv_thresh_inter: Some(usize::MAX),
+        past_cache_from: Some(4096),
         tcp_port_range: Some(2000..=2010),
         tcp_keepidle: Some(Duration::from_secs(60)),
         tcp_keepintvl: Duration::from_millis(2500),
