@@ -131,8 +131,7 @@ def test_a_black_hole_is_reported_in_the_keepalive_time(scenarios, host, peer_ho
     keepalive = {"UCX_TCP_KEEPIDLE": "1s", "UCX_TCP_KEEPINTVL": "1s", "UCX_TCP_KEEPCNT": 2}
     rule = "meta l4proto tcp drop"
     report_ms = sever(scenarios, host, peer_host, rule, sending=sending, env=keepalive)
-    # The kernel's timers are coarse, and the first retransmission starts its clock. Even the
-    # loose bound is below the default settings' 20 s.
+    # The kernel's timers are coarse, and the first retransmission starts its clock.
     assert report_ms < 3400 + 100 * slack
 
 

@@ -118,7 +118,7 @@ def scenarios(scenario_program: Path, rucx: Library, host: Namespace) -> Scenari
 
 
 @pytest.fixture(
-    params=[pytest.param(100, id="loose"), pytest.param(1, id="strict", marks=pytest.mark.soak)]
+    params=[pytest.param(40, id="loose"), pytest.param(1, id="strict", marks=pytest.mark.soak)]
 )
 def slack(request: pytest.FixtureRequest) -> int:
     """What a promised time is multiplied by. Only a quiet machine can hold a run to the promise."""

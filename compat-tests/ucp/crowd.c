@@ -2,19 +2,40 @@
 #include "common.h"
 
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
-static unsigned long yields;
+static struct calls {
+    unsigned long yields, writes;
+} calls;
 
-/* Takes the place of libc's, for the library too. */
+/* These take the place of libc's, for the library too. */
 int sched_yield(void)
 {
-    yields++;
+    calls.yields++;
     return syscall(SYS_sched_yield);
 }
 
-/* The yields of a worker that is idle after each of `count` others has sent it a message. */
-static unsigned long yields_with_peers(long count, ucs_thread_mode_t mode)
+ssize_t process_vm_writev(pid_t pid, const struct iovec *local, unsigned long local_count,
+                          const struct iovec *remote, unsigned long count, unsigned long flags)
+{
+    calls.writes++;
+    return syscall(SYS_process_vm_writev, pid, local, local_count, remote, count, flags);
+}
+
+static void send_large(ucp_ep_h ep, ucp_worker_h receiver)
+{
+    void *data = pattern_new(LARGE, 1);
+    struct op send;
+    op_start_send(&send, ep, data, LARGE, 1);
+    recv_pattern(receiver, LARGE, 1);
+    CHECK_OK(OP_WAIT(&send));
+    free(data);
+}
+
+/* The yields of a worker that is idle after each of `count` others has sent it a message, and the
+ * writes with which one of those then helps to copy a large one. */
+static struct calls calls_with_peers(long count, ucs_thread_mode_t mode)
 {
     struct node hub = node_open_with(
         &(ucp_params_t){.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG},
@@ -36,11 +57,17 @@ static unsigned long yields_with_peers(long count, ucs_thread_mode_t mode)
     for (long i = 0; i < count; i++) {
         recv_pattern(hub.worker, 8, i);
     }
-    unsigned long before = yields;
+    calls.yields = 0;
     for (int i = 0; i < 1000; i++) {
         ucp_worker_progress(hub.worker);
     }
-    unsigned long made = yields - before;
+    struct calls made = {.yields = calls.yields};
+    /* A worker takes note of a crowd while it copies. */
+    for (int i = 0; i < 2; i++) {
+        calls.writes = 0;
+        send_large(eps[0], hub.worker);
+    }
+    made.writes = calls.writes;
     for (long i = 0; i < count; i++) {
         CHECK_OK(ep_close(eps[i], 0));
         worker_close(workers[i]);
@@ -50,12 +77,14 @@ static unsigned long yields_with_peers(long count, ucs_thread_mode_t mode)
     return made;
 }
 
-CASE(idle_progress_yields_only_in_a_crowd, rucx_only)
+CASE(only_a_crowd_yields_and_copies_without_help, rucx_only)
 {
     long processors = sysconf(_SC_NPROCESSORS_ONLN);
-    CHECK_EQ(yields_with_peers(processors, UCS_THREAD_MODE_SINGLE), 0);
-    CHECK(yields_with_peers(processors + 1, UCS_THREAD_MODE_SINGLE) > 0);
-    CHECK(yields_with_peers(processors + 1, UCS_THREAD_MODE_MULTI) > 0);
+    struct calls few = calls_with_peers(processors, UCS_THREAD_MODE_SINGLE);
+    CHECK(few.yields == 0 && few.writes > 0);
+    struct calls many = calls_with_peers(processors + 1, UCS_THREAD_MODE_SINGLE);
+    CHECK(many.yields > 0 && many.writes == 0);
+    CHECK(calls_with_peers(processors + 1, UCS_THREAD_MODE_MULTI).yields > 0);
     setenv("RUCX_YIELD", "n", 1);
-    CHECK_EQ(yields_with_peers(processors + 1, UCS_THREAD_MODE_SINGLE), 0);
+    CHECK_EQ(calls_with_peers(processors + 1, UCS_THREAD_MODE_SINGLE).yields, 0);
 }

@@ -147,12 +147,14 @@ static struct window counter;
 
 static void *add_and_flush(void *index)
 {
-    uint64_t one = 1;
+    uint64_t one = 1, fetched = UINT64_MAX;
     progress_add(origin->worker);
     for (int i = 0; i < MESSAGES; i++) {
-        CHECK_OK(
-            WAIT(ucp_atomic_op_nbx(origin->ep, UCP_ATOMIC_OP_ADD, &one, 1, counter.address,
-                                   counter.rkey, with_atomic(&(ucp_request_param_t){0}, 8, NULL))));
+        ucp_request_param_t param = {0};
+        with_atomic(&param, 8, i % 3 ? NULL : &fetched);
+        CHECK_OK(WAIT(ucp_atomic_op_nbx(origin->ep, UCP_ATOMIC_OP_ADD, &one, 1, counter.address,
+                                        counter.rkey, &param)));
+        CHECK(i % 3 || (fetched >= (uint64_t)i && fetched < THREADS * MESSAGES));
         CHECK_OK(i % 2 ? ep_flush(origin->ep)
                        : WAIT(ucp_worker_flush_nbx(origin->worker, NO_PARAM)));
     }

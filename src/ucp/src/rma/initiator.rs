@@ -273,9 +273,9 @@ impl Endpoint {
         if key.window.is_some() || key.gpu.is_some() || call.immediate == Immediate::Required {
             return None;
         }
-        let (worker, link) = (self.worker(), self.link.get());
+        let worker = self.worker();
         let _guard = worker.lock();
-        let mut state = worker.state();
+        let (mut state, link) = (worker.state(), self.link.get());
         let message =
             atomic.message(key.description.key, address, state.core.ops.next_key().bits());
         let open = state.core.links.get_mut(link).filter(|link| link.rma.lets_pass())?;
