@@ -228,6 +228,51 @@ fn probes_that_are_never_answered_hold_up_nobody_else() {
 }
 
 #[test]
+fn unanswered_probes_leave_buffers_for_the_others() {
+    const SILENT: usize = 40;
+    let settings = [
+        ("DC_MLX5_NUM_DCI", "64"),
+        ("IB_TX_QUEUE_LEN", "16"),
+        ("RC_TIMEOUT", "inf"),
+        ("KEEPALIVE_INTERVAL", "2ms"),
+    ];
+    let Some(mut star) = Star::new(SILENT + 1, &settings) else { return };
+    star.peers[..SILENT].fill_with(|| None);
+    star.hub.ends.iter_mut().for_each(|end| end.lane.set_lingering(false));
+    star.end(SILENT).lane.set_lingering(false);
+    for _ in 0..20 {
+        std::thread::sleep(Duration::from_millis(4));
+        star.serve(SILENT, 4);
+    }
+}
+
+#[test]
+fn initiators_that_were_set_aside_go_when_their_peer_resumes() {
+    let Some(mut star) = Star::new(1, &[("DC_MLX5_NUM_DCI", "1")]) else { return };
+    // Together these may send more than the peer has receives for.
+    for name in 1..8 {
+        let peer = star.peers[0].as_mut().unwrap();
+        peer.attach(dial(&peer.node, star.hub.node.peer()).unwrap(), name);
+        star.accept();
+    }
+    let initiators = |star: &Star| match &star.hub.ends[0].lane {
+        Lane::Rc(lane) => lane.initiators(),
+        _ => panic!("it is not of DC"),
+    };
+    until("two are set aside", || {
+        star.hub.ends.iter_mut().for_each(|end| while end.try_send() {});
+        star.hub.poll();
+        initiators(&star) > 2
+    });
+    until("all has arrived, and one is left", || {
+        star.poll();
+        let mut pairs = star.hub.ends.iter().zip(&star.peers[0].as_ref().unwrap().ends);
+        pairs.all(|(own, other)| own.sent == other.received) && initiators(&star) == 1
+    });
+    star.serve(0, 50);
+}
+
+#[test]
 fn a_turn_that_is_not_used_passes_on_before_the_worker_sleeps() {
     let Some(mut star) = Star::new(3, &[("DC_MLX5_NUM_DCI", "1")]) else { return };
     let hub = &mut star.hub;

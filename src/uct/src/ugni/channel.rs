@@ -9,7 +9,7 @@ use std::{cell::Cell, collections::VecDeque, mem, rc::Rc, sync::atomic::Ordering
 use ucs::{Result, Status};
 
 use super::{
-    mailbox::{Location, Mailbox, Outbox, Piece, Word},
+    mailbox::{CREDITS, Location, Mailbox, Outbox, Piece, Word},
     nic::{Endpoint, Outcome},
     posts::{Flights, Job, Supplies},
     sys::PostDescriptor,
@@ -343,7 +343,10 @@ impl Channel {
     /// False while the library is still returning credits, as only unbinding shows.
     fn end(&mut self) -> bool {
         let mut bytes = Vec::new();
-        while let Some(piece) = self.receive(&mut bytes) {
+        // A peer that has left had no credit for more. One that has not may never stop.
+        while self.last_pieces.len() < 2 * usize::from(CREDITS)
+            && let Some(piece) = self.receive(&mut bytes)
+        {
             self.last_pieces.push_back((piece, mem::take(&mut bytes)));
         }
         self.is_deaf = true;

@@ -16,7 +16,7 @@ use crate::{
 
 /// The most bytes in a segment, and the most segments in a mailbox.
 const SEGMENT: usize = 2048 + 128;
-const CREDITS: u16 = 16;
+pub const CREDITS: u16 = 16;
 /// A node has few registrations to give, so one holds this many mailboxes.
 const PER_BLOCK: usize = 32;
 const CACHE_LINE: usize = 64;

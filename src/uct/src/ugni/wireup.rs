@@ -204,7 +204,9 @@ pub async fn dial(
     let mut connection = Connection::new(station, peer)?;
     let commit = [&target.proof(b'D', &hello, nonce)[..], &connection.end()].concat();
     let verdict = session.ask(STEP_COMMIT, &[&commit]).await?;
-    handshake::accepted(verdict[0])?;
+    // A peer that refuses will never write to the mailbox, which so can serve again.
+    handshake::accepted(verdict[0])
+        .inspect_err(|_| connection.with(|channel, _| channel.peer_is_gone = true))?;
     connection.connect(Reader(&verdict[2..]))?;
     if verdict[1] != 0 {
         service::sleep(CROSSING).await;

@@ -361,11 +361,13 @@ impl Channel {
     }
 
     /// Reads a word of the peer's, if there is room. A peer that has died, or a connection that has
-    /// failed, shows only when something is sent.
+    /// failed, shows only when something is sent. Probes of many dead peers leave an eighth of the
+    /// buffers to the living.
     pub fn post_probe(&self) -> Option<()> {
-        let rail = &self.first;
-        let buffer = rail.has_room().then(|| rail.take_buffer())??;
-        let word = [rail.station.iface.buffers().tx.sge(buffer, 8)];
+        let (rail, pool) = (&self.first, &self.first.station.iface.buffers().tx);
+        let has_spare = rail.station.free.borrow().len() > pool.count as usize / 8;
+        let buffer = (has_spare && rail.has_room()).then(|| rail.take_buffer())??;
+        let word = [pool.sge(buffer, 8)];
         let signal =
             Signal { buffer: Some(buffer), kind: Kind::Probe, reads_beacon: true, ..Signal::PLAIN };
         // SAFETY: the signal holds the buffer.

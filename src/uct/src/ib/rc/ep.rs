@@ -148,6 +148,12 @@ impl RcEp {
         self.channel.first.pose_as(&other.channel.first);
     }
 
+    /// How many its port has.
+    #[cfg(all(test, not(loom)))]
+    pub(crate) fn initiators(&self) -> usize {
+        self.channel.first.initiators()
+    }
+
     pub(crate) fn set_lingering(&self, lingers: bool) {
         self.channel.lingers.set(lingers);
     }

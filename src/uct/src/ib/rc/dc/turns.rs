@@ -73,13 +73,17 @@ pub struct Initiators {
     iface: Arc<DcIface>,
 }
 
-/// Whether another initiator would be within `UCX_DC_MLX5_NUM_DCI`.
-fn may_have_more(seats: &[Seat], station: &Station) -> bool {
-    let counted = seats.iter().filter(|seat| seat.initiator.is_some() && seat.silence < 2);
-    counted.count() < station.iface.ib.base.worker.settings.rdma.dc_initiators as usize
+/// The initiators that are not set aside.
+fn counted(seats: &[Seat]) -> usize {
+    seats.iter().filter(|seat| seat.initiator.is_some() && seat.silence < 2).count()
 }
 
-/// The most requests that a rail may have under way. Silent peers so cannot take all of the port's.
+fn limit(station: &Station) -> usize {
+    station.iface.ib.base.worker.settings.rdma.dc_initiators as usize
+}
+
+/// The most requests that a rail may have under way. It takes hundreds of silent peers to hold all
+/// of the port's.
 fn depth(station: &Station) -> u32 {
     (station.room.get() / 64).clamp(1, station.iface.tx_length)
 }
@@ -128,7 +132,7 @@ impl Initiators {
             return Ok(Some(index));
         }
         let index = seats.iter().take_while(|seat| seat.initiator.is_some()).count();
-        let is_full = index == self.iface.tags.count as usize || !may_have_more(&seats, station);
+        let is_full = index == self.iface.tags.count as usize || counted(&seats) >= limit(station);
         if is_full || self.is_short.get() {
             return Ok(None);
         }
@@ -338,12 +342,36 @@ impl Rail {
             seat.unconfirmed
         };
         if unconfirmed == 0 {
+            // One that was set aside has been answered after all.
+            let is_surplus = |seats: &[Seat], most| seats.len() > most && counted(seats) > most;
+            if is_surplus(&pool.seats.borrow(), limit(&self.station)) {
+                self.vacate(index);
+            }
             pool.serve(&self.station);
         }
         true
     }
 
-    /// Ends its circuit. Requests under way can only be taken back by resetting their initiator.
+    /// Gives up its seat, whose initiator stays if it is needed. Requests under way can only be taken
+    /// back by resetting that.
+    fn vacate(&self, index: usize) {
+        let (circuit, pool) = self.shared();
+        self.room.set(0);
+        circuit.turn.set(Turn::Away);
+        let mut seats = pool.seats.borrow_mut();
+        let Seat { initiator, unconfirmed, .. } = std::mem::take(&mut seats[index]);
+        seats[index].initiator = initiator.filter(|own| {
+            !pool.is_dismissed.get()
+                && counted(&seats) < limit(&self.station)
+                && (unconfirmed == 0 || pool.iface.restart(own).is_ok())
+        });
+        if seats[index].initiator.is_none() {
+            pool.allow_more();
+        }
+        while seats.pop_if(|seat| seat.initiator.is_none()).is_some() {}
+    }
+
+    /// Ends its circuit.
     pub fn leave(&self) {
         let Some(turn) = self.turn() else { return };
         let (circuit, pool) = self.shared();
@@ -351,20 +379,14 @@ impl Rail {
         circuit.own.close();
         circuit.turn.set(Turn::Away);
         if let Turn::Seated(index) = turn {
-            let mut seats = pool.seats.borrow_mut();
-            let Seat { initiator, unconfirmed, .. } = std::mem::take(&mut seats[index]);
-            seats[index].initiator = initiator.filter(|own| {
-                !pool.is_dismissed.get()
-                    && may_have_more(&seats, &self.station)
-                    && (unconfirmed == 0 || pool.iface.restart(own).is_ok())
-            });
-            if seats[index].initiator.is_none() {
-                pool.allow_more();
-            }
-            while seats.pop_if(|seat| seat.initiator.is_none()).is_some() {}
-            drop(seats);
+            self.vacate(index);
             pool.serve(&self.station);
         }
+    }
+
+    #[cfg(all(test, not(loom)))]
+    pub fn initiators(&self) -> usize {
+        self.shared().1.seats.borrow().iter().filter(|seat| seat.initiator.is_some()).count()
     }
 
     /// Puts another connection's number into its tags, until it loses its initiator.
