@@ -52,8 +52,10 @@ static void land(void)
 CUresult cuInit(unsigned flags)
 {
     REQUIRE(flags == 0, INVALID_VALUE);
-    initialized = device_count() > 0;
-    return initialized ? OK : NO_DEVICE;
+    /* Storing the comparison itself meets the guest's fault with SETcc; see docs/testing.md. */
+    REQUIRE(device_count() > 0, NO_DEVICE);
+    initialized = true;
+    return OK;
 }
 
 CUresult cuGetErrorString(CUresult status, const char **text)
