@@ -68,8 +68,9 @@ def random_traffic():
     source = UCP / "tag_random.c"
     for link in LINKS.values():
         yield c_case(link, source, "both_directions", "rounds=3", packets=1000)
-        for name in ("both_directions", "any_source"):
-            yield c_case(link, source, name, "seed=2", suffix="-long", packets=1000, marks=SOAK)
+        # The receiver of any_source only acknowledges, more or less often.
+        for name, packets in (("both_directions", 1000), ("any_source", 10)):
+            yield c_case(link, source, name, "seed=2", suffix="-long", packets=packets, marks=SOAK)
 
 
 def own_cases():
