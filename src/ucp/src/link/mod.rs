@@ -153,10 +153,7 @@ impl Link {
     /// The same for a message with no payload, if the lane is a ring.
     #[inline(always)]
     pub fn send_into_ring(&mut self, message: Message) -> bool {
-        let (header, Some(Lane::Sm(lane))) = (message.encode(), &mut self.lane) else {
-            return false;
-        };
-        self.clear && lane.send_short(header.id, [header.bytes(), &[], &[]])
+        matches!(self.lane, Some(Lane::Sm(_))) && self.send_short(message, &[])
     }
 
     /// Whether [`Self::send_short`] would take a small message of `length` bytes in all.
