@@ -16,9 +16,36 @@ enum { MAX_CHILDREN = 512 };
 static struct peer children[MAX_CHILDREN];
 static size_t child_count;
 
+/* With the option peer_library=DIRECTORY, the child starts the case again on that library. Its own
+ * first peer_fork() then finds the socket in the environment. */
+static void restart_on(const char *directory, int socket)
+{
+    static char line[4096];
+    char *argv[64] = {0}, number[16];
+    FILE *file = fopen("/proc/self/cmdline", "r");
+    CHECK(file);
+    size_t length = fread(line, 1, sizeof(line) - 1, file), count = 0;
+    for (char *word = line; word < line + length && count < 63; word += strlen(word) + 1) {
+        if (strncmp(word, "library=", 8)) argv[count++] = word;
+    }
+    argv[count] = is_rucx() ? "library=ucx" : "library=rucx";
+    snprintf(number, sizeof(number), "%d", dup(socket));
+    setenv("PARENT_SOCKET", number, 1);
+    setenv("LD_LIBRARY_PATH", directory, 1);
+    CHECK_SYS(execv("/proc/self/exe", argv));
+}
+
 struct peer peer_fork(void)
 {
     int sockets[2];
+    if (option("peer_library", NULL)) {
+        static int forks;
+        CHECKF(!forks++, "a case on two libraries can have only one child");
+        if (getenv("PARENT_SOCKET")) {
+            int socket = atoi(getenv("PARENT_SOCKET"));
+            return (struct peer){.pid = getppid(), .socket = socket, .is_parent = true};
+        }
+    }
     CHECK(child_count < MAX_CHILDREN);
     CHECK_SYS(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, sockets));
     fflush(NULL);
@@ -32,6 +59,9 @@ struct peer peer_fork(void)
     close(sockets[0]);
     while (child_count) {
         close(children[--child_count].socket);
+    }
+    if (option("peer_library", NULL)) {
+        restart_on(option("peer_library", NULL), sockets[1]);
     }
     progress_forget_all();
     if (option("peer_devices", NULL)) {

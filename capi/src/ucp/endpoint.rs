@@ -7,7 +7,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use ::ucp::{Address, Destination, Endpoint, EndpointParams, ErrorHandler};
+use ::ucp::{Destination, Endpoint, EndpointParams, ErrorHandler};
 use ucs::os::service::lock;
 
 use super::*;
@@ -76,7 +76,7 @@ pub unsafe extern "C" fn ucp_ep_create(
                 "worker address, socket address or connection request",
             )?;
             Destination::Worker {
-                address: Address::unpack(prefix_of(address, "the address")?)?,
+                address: worker.read_address(prefix_of(address, "the address")?)?,
                 loopback: flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK == 0,
             }
         };

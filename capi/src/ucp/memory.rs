@@ -188,7 +188,7 @@ pub unsafe extern "C" fn ucp_memh_pack(
     let _ = params;
     // SAFETY: the handle is live, and the caller passes places for the results.
     guard("ucp_memh_pack", || unsafe {
-        give_bytes(&object(memh)?.pack()?, buffer_p, buffer_size_p)
+        give_bytes(&object(memh)?.pack_for_any_peer()?, buffer_p, buffer_size_p)
     })
 }
 

@@ -49,8 +49,9 @@ pub(crate) fn pack<'a>(
 impl Address {
     /// Reads an address of unknown length; `prefix(n)` gives its first `n` bytes.
     pub fn unpack<'a>(prefix: impl Fn(usize) -> Option<&'a [u8]>) -> Result<Self> {
+        let start = uct::interop::native_part(&prefix).unwrap_or(0);
         let body = ENVELOPE
-            .open(prefix)
+            .open(|length| prefix(start + length)?.get(start..))
             .and_then(|body| Self::decode(body).ok_or(ucs::wire::Flaw::Damaged));
         body.map_err(|flaw| {
             Status::INVALID_ADDR.because(format_args!("cannot use the worker address: {flaw}"))

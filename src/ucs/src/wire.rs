@@ -106,7 +106,7 @@ impl std::fmt::Display for Flaw {
         match self {
             Self::Foreign => f.write_str(
                 "it was not made by rucx: it is damaged or comes from a stock UCX peer, \
-                 and every process of a job must run on rucx",
+                 which needs RUCX_UCX_PEERS=y",
             ),
             Self::Version(version) => write!(
                 f,

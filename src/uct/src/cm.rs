@@ -17,6 +17,7 @@ use ucs::{
 use crate::{
     Connection, Worker,
     ib::{Domain, rdmacm},
+    interop::{Introduction, meeting},
     registry::{Device, Resource},
     tcp,
 };
@@ -28,7 +29,7 @@ use crate::{
 };
 
 pub(crate) const FOREIGN: &str =
-    "it is no listener of this version of rucx, such as a stock UCX one";
+    "it is no listener of this version of rucx, nor one of UCX's on TCP";
 /// How long an RDMA path may take to answer while TCP is an alternative. A host without an
 /// adapter never does.
 pub const BRIEF: Duration = Duration::from_secs(3);
@@ -45,7 +46,7 @@ fn domains(resources: &[Resource], settings: &Settings) -> Vec<Arc<Domain>> {
 }
 
 /// The network interfaces that the settings allow.
-fn interfaces(resources: &[Resource]) -> Vec<Interface> {
+pub(crate) fn interfaces(resources: &[Resource]) -> Vec<Interface> {
     let interface = |device: &Device| match device {
         Device::Net(interface) => Some(interface.clone()),
         _ => None,
@@ -105,12 +106,18 @@ pub struct Request {
 pub(crate) enum Way {
     Tcp(tcp::cm::Request),
     Rdma(Box<rdmacm::Request>),
+    Ucx(Box<meeting::Request>),
 }
 
 impl Request {
     /// Whether the client's own connection can carry messages.
     pub fn is_tcp(&self) -> bool {
-        matches!(self.way, Way::Tcp(_))
+        !matches!(self.way, Way::Rdma(_))
+    }
+
+    /// `None` unless the client runs UCX, and else any id that it has sent. It has no greeting.
+    pub fn ucx_client_id(&self) -> Option<Option<u64>> {
+        if let Way::Ucx(request) = &self.way { Some(request.client_id()) } else { None }
     }
 
     /// Tells the client that it has been reached another way.
@@ -118,6 +125,7 @@ impl Request {
         match self.way {
             Way::Tcp(mut request) => request.answer(Status::INPROGRESS),
             Way::Rdma(mut request) => request.verdict = Status::INPROGRESS,
+            Way::Ucx(_) => {}
         }
     }
 
@@ -125,6 +133,7 @@ impl Request {
     pub async fn accept(self) -> Result<Connection> {
         match self.way {
             Way::Tcp(request) => request.accept(self.remote).await,
+            Way::Ucx(request) => request.accept([self.local, self.remote]).await,
             Way::Rdma(mut request) => {
                 request.verdict = Status::UNREACHABLE;
                 Err(Status::UNREACHABLE.because(format_args!(
@@ -200,9 +209,9 @@ impl Client {
     /// `without_rdma` is the greeting for a server that RDMA packets turn out not to reach.
     pub async fn finish(
         self,
-        greeting: Vec<u8>,
-        without_rdma: Vec<u8>,
-        settings: &Settings,
+        [greeting, without_rdma]: [Vec<u8>; 2],
+        introduction: Introduction,
+        settings: &Arc<Settings>,
     ) -> Result<Connection> {
         let Self { local, server, from, domains, first } = self;
         let verdict = match first {
@@ -217,12 +226,12 @@ impl Client {
                         let client = begin(Some(local)).or_else(|_| begin(from))?;
                         let is_cut_off = error.status() == Status::ENDPOINT_TIMEOUT;
                         let greeting = if is_cut_off { without_rdma } else { greeting };
-                        return client.finish(&greeting, settings).await;
+                        return client.finish(&greeting, introduction, settings).await;
                     }
                     verdict => verdict?,
                 }
             }
-            Begun::Tcp(client) => match client.finish(&greeting, settings).await {
+            Begun::Tcp(client) => match client.finish(&greeting, introduction, settings).await {
                 Err(refusal)
                     if refusal.status() == Status::NOT_CONNECTED && !domains.is_empty() =>
                 {

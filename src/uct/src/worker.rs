@@ -55,6 +55,8 @@ pub struct Worker {
     pub settings: Arc<Settings>,
     /// Present if the worker may sleep.
     pub waker: Option<Arc<Waker>>,
+    /// The epoll set on which it then sleeps, for an interface that gets its descriptor late.
+    pub sleep_set: OnceLock<Arc<std::os::fd::OwnedFd>>,
     pub pager: Arc<Pager>,
     mail: Mutex<Vec<Notice>>,
     posted: Condvar,
@@ -111,7 +113,8 @@ impl Worker {
             identity: Identity::new()?,
             settings,
             waker: sleeps.then(Waker::new).transpose()?.map(Arc::new),
-            pager: Arc::default(),
+            sleep_set: OnceLock::new(),
+pager: Arc::default(),
             mail: Mutex::default(),
             posted: Condvar::new(),
             dialing: Mutex::default(),

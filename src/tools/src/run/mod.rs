@@ -30,6 +30,10 @@ pub struct Reach {
     /// MPI's parameter files, and MPICH then takes each rank to be alone on its host
     #[arg(long)]
     all: bool,
+    /// Let the job talk to processes that run stock UCX (RUCX_UCX_PEERS=y). Those prove no secret,
+    /// so use it only on a network that you trust
+    #[arg(long)]
+    mixed: bool,
 }
 
 /// The command could not be started.

@@ -91,6 +91,9 @@ impl Variables {
         }
         let settings = if reach.all { FORCED.to_vec() } else { choices.defaults() };
         variables.defaults.extend(settings.into_iter().map(|(names, value)| (names, value.into())));
+        if reach.mixed {
+            variables.defaults.push((&["RUCX_UCX_PEERS"], "y".into()));
+        }
         Ok(variables)
     }
 

@@ -13,7 +13,6 @@ mod endpoint;
 mod entry;
 mod life;
 mod link;
-pub(crate) mod message;
 mod op;
 mod order;
 mod parting;
@@ -31,7 +30,8 @@ use std::{collections::VecDeque, sync::Arc};
 
 use rustc_hash::FxHashSet;
 use ucs::{Error, Slab, Status};
-use uct::{Port, zcopy::Engine};
+pub(crate) use uct::message;
+use uct::{Port, interop::Door, zcopy::Engine};
 
 use self::{alarm::Alarm, seating::Seating, table::Endpoints, waits::Waits};
 pub(crate) use self::{
@@ -95,6 +95,8 @@ pub(crate) struct Net {
     pub seating: Seating,
     pub alarm: Alarm,
     pub ports: Vec<Arc<dyn Port>>,
+    /// Present if the settings admit UCX's workers.
+    pub door: Option<Arc<Door>>,
     pub transport: Arc<uct::Worker>,
     pub context: Arc<Context>,
 }
@@ -126,6 +128,7 @@ impl Net {
             seating: Seating::default(),
             alarm: Alarm::new(async_progress),
             ports: ports.into(),
+ door: None,
             transport: transport.clone(),
             context: context.clone(),
         }

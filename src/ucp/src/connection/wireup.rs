@@ -6,7 +6,7 @@ use ucs::{
     Error, Result, Status,
     os::{host, service},
 };
-use uct::{Claim, Connection, Ep, Ifaces, Peer, Purpose, Reach, dial};
+use uct::{Claim, Connection, Ep, Ifaces, Peer, Purpose, Reach, dial, interop};
 
 use super::{Endpoint, EpKey, Link, LinkKey, Net, Notice, Op, OpKind, Role};
 
@@ -57,9 +57,15 @@ impl Net {
             key = self.endpoints.peer_entry(id).link;
         }
         if key == LinkKey::NONE {
-            let connect =
-                dial::dial(&self.transport, self.ports.clone(), peer.clone(), Claim::Newcomer);
-            match self.open_link(Role::Shared(id), Some(peer), connect) {
+            let (role, of) = (Role::Shared(id), Some(peer.clone()));
+            let opened = match self.door.clone().filter(|_| interop::is_ucx_peer(&peer)) {
+                Some(door) => self.open_link(role, of, door.dial(peer)),
+                None => {
+                    let ports = self.ports.clone();
+                    self.open_link(role, of, dial::dial(&self.transport, ports, peer, Claim::Newcomer))
+                }
+            };
+            match opened {
                 Ok(opened) => key = opened,
                 Err(error) => return self.fail_endpoint(ep, error.reported()),
             }
@@ -156,7 +162,12 @@ impl Net {
         purpose: Purpose,
         connection: Connection,
     ) -> Option<LinkKey> {
+        let is_ucx = matches!(connection, Connection::Ucx(_));
         let key = match purpose {
+            // All sockets to a worker of UCX's make up one lane, so a dial to it needs no twin.
+            Purpose::Shared if is_ucx && self.endpoints.links_to(peer)[0] != LinkKey::NONE => {
+                self.endpoints.links_to(peer)[0]
+            }
             Purpose::Shared => {
                 let entry = self.endpoints.peer_entry(peer);
                 entry.accepted =

@@ -11,7 +11,7 @@ use std::{
 };
 
 use ucs::{Result, Status};
-use uct::{Peer, dial};
+use uct::{Peer, dial, interop};
 
 use super::{ConnRequest, State, Worker};
 use crate::{
@@ -50,7 +50,7 @@ impl Worker {
                 return self.with(|state| state.endpoint_to(address.0, loopback, params));
             }
             Destination::Server { server, from, send_client_id } => {
-                self.call_server(server, from, send_client_id)?
+                self.call_server(server, from, send_client_id, params.peer_errors)?
             }
             Destination::Client(request) => self.answer_client(&request)?,
         };
@@ -85,8 +85,10 @@ impl State {
         let net = &mut self.net;
         let (is_self, known) =
             (peer.identity.id == net.transport.identity.id, net.endpoints.known_as(&peer));
-        if known.is_none() {
-            dial::first_route(&net.ports, &peer)?;
+        match net.door.as_ref().filter(|_| interop::is_ucx_peer(&peer)) {
+            _ if known.is_some() => {}
+            Some(door) => _ = door.routes(&peer)?,
+            None => _ = dial::first_route(&net.ports, &peer)?,
         }
         let peer = known.unwrap_or_else(|| Arc::new(peer));
         let ep = net.endpoints.next_to(&peer, is_self && !loopback);

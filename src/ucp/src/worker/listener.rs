@@ -17,7 +17,7 @@ use ucs::{
     os::{host, service::lock},
     wire::Reader,
 };
-use uct::{Peer, cm, dial};
+use uct::{Peer, cm, dial, interop::Introduction};
 
 use super::{Destination, State, Worker};
 use crate::{
@@ -145,7 +145,8 @@ impl Drop for Listener {
 
 impl Listeners {
     pub fn on_request(&mut self, net: &mut Net, cookie: u64, request: cm::Request) {
-        if let Some(greeting) = Greeting::decode(&request.greeting) {
+        let of_ucx = request.ucx_client_id().map(|client_id| Greeting { token: 0, client_id, peer: None });
+        if let Some(greeting) = of_ucx.or_else(|| Greeting::decode(&request.greeting)) {
             let request =
                 ConnRequest { client: request.remote, greeting, request: Some(request).into() };
             self.arrived.push_back((Key::from_bits(cookie), request));
@@ -211,16 +212,18 @@ impl Worker {
         server: SocketAddr,
         from: Option<SocketAddr>,
         send_id: bool,
+        peer_errors: bool,
     ) -> Result<(LinkKey, [SocketAddr; 2])> {
         let (token, settings) = (host::random_u64()?, self.context.settings.clone());
+        let client_id = send_id.then(|| self.client_id.unwrap_or(0));
         let client = cm::Client::begin(server, from, &self.context.resources, &settings)?;
         let [greeting, without_rdma] = client.greetings(|is_offered| {
             let address = self.address_of(is_offered).unwrap_or_default();
-            Greeting::encode(token, send_id.then(|| self.client_id.unwrap_or(0)), &address)
+            Greeting::encode(token, client_id, &address)
         });
         let sockets = [client.local, server];
         let connect = async move {
-            let dial = client.finish(greeting, without_rdma, &settings);
+            let dial = client.finish([greeting, without_rdma], Introduction { peer_errors, client_id }, &settings);
             let result = dial::patiently(settings.connect_timeout, server, dial).await;
             result.map_err(|error| {
                 error.status().because(format_args!("cannot reach the server at {server}: {error}"))

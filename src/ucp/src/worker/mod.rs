@@ -39,7 +39,7 @@ use ucs::{
     },
 };
 use uct::{
-    Ifaces, Pager,
+    Ifaces, Pager, interop,
     registry::{self, Tl},
 };
 
@@ -50,7 +50,7 @@ pub use self::{
     wakeup::EventSet,
 };
 use crate::{
-    address,
+    address::{self, Address},
     connection::Endpoint,
     context::{Context, Features},
     request::{Call, Completed, Handle, Outcome, Request, Spent, Upcall},
@@ -164,15 +164,18 @@ impl Worker {
             )));
         }
         let transport = uct::Worker::new(settings, context.features.wakeup)?;
-        let ifaces = Self::add_resource_ifaces(resources, &transport)?;
+        let mut ifaces = Self::add_resource_ifaces(resources, &transport)?;
+let door = transport.settings.ucx_peers.then(|| ifaces.admit_ucx(resources, &context.md));
         let user_data = std::ptr::with_exposed_provenance_mut::<c_void>(params.user_data);
         let wakeup = transport
             .waker
             .as_ref()
             .map(|waker| Wakeup::new(waker, &ifaces, params.event_set, user_data))
             .transpose()?;
-        let async_progress = params.async_progress && transport.settings.async_progress;
-        let state = State::new(context, &transport, ifaces, (alignment, async_progress));
+        wakeup.iter().for_each(|it| _ = transport.sleep_set.set(it.epoll.clone()));
+let async_progress = params.async_progress && transport.settings.async_progress;
+        let mut state = State::new(context, &transport, ifaces, (alignment, async_progress));
+state.net.door = door;
         let worker = Box::new(Self {
             state: Exclusive::new(state, params.multi),
             features: context.features,
@@ -230,7 +233,19 @@ impl Worker {
 
     /// The bytes from which peers make endpoints to this worker. It listens from the first call on.
     pub fn address(&self, network_only: bool) -> Result<Vec<u8>> {
-        self.address_of(&|tl| !network_only || tl.is_network())
+        let native = self.address_of(&|tl| !network_only || tl.is_network())?;
+        match self.with(|state| state.net.door.clone()) {
+            Some(door) => door.wrap(&native),
+            None => Ok(native),
+        }
+    }
+
+    /// Reads a peer's address, which may be one of UCX's if the settings allow that.
+    pub fn read_address<'a>(&self, prefix: impl Fn(usize) -> Option<&'a [u8]>) -> Result<Address> {
+        Address::unpack(&prefix).or_else(|error| {
+            let is_ucx = self.transport.settings.ucx_peers && interop::native_part(&prefix).is_none();
+            is_ucx.then(|| interop::read_peer(&prefix)).flatten().map(Address).ok_or(error)
+        })
     }
 
     fn address_of(&self, wanted: &dyn Fn(&Tl) -> bool) -> Result<Vec<u8>> {

@@ -6,7 +6,7 @@
 use std::{
     ffi::c_void,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd},
-    sync::atomic::{AtomicBool, AtomicU32, Ordering::*},
+    sync::{Arc, atomic::{AtomicBool, AtomicU32, Ordering::*}},
     time::{Duration, Instant},
 };
 
@@ -32,7 +32,7 @@ pub struct EventSet {
 }
 
 pub(super) struct Wakeup {
-    epoll: OwnedFd,
+    pub(super) epoll: Arc<OwnedFd>,
     user_set: Option<RawFd>,
     signalled: AtomicBool,
     /// How many sleeps in a row lingering has not prevented.
@@ -70,7 +70,7 @@ impl Wakeup {
             }
         }
         Ok(Self {
-            epoll,
+            epoll: epoll.into(),
             user_set: user_set.map(|set| set.fd),
             signalled: false.into(),
             misses: 0.into(),

@@ -79,6 +79,8 @@ pub struct Settings {
     pub yield_when_crowded: bool,
     /// Whether the service thread drives a worker whose user makes no call.
     pub async_progress: bool,
+    /// Whether addresses and keys are ones that UCX reads, and its workers are admitted.
+    pub ucx_peers: bool,
     /// The most TCP connections to one peer.
     pub tcp_streams: usize,
     /// How long a TCP address may take to accept a connection. Always finite.
@@ -130,6 +132,7 @@ impl Default for Settings {
             allow_any_ptracer: false,
             yield_when_crowded: true,
             async_progress: true,
+            ucx_peers: false,
             tcp_streams: 4,
             connect_timeout: Duration::from_secs(30),
             silence_warning: Some(SILENCE),
@@ -566,6 +569,14 @@ pub(super) static TABLE: &[Setting] = &[
               does that nor asks it of its peers.",
         is_list: false,
         apply: |s, text| value::boolean(text).map(|is_on| s.async_progress = is_on),
+    },
+    Setting {
+        name: "RUCX_UCX_PEERS",
+        default: "n",
+        doc: "Whether workers of stock UCX are reached by their addresses, over TCP. Anybody who can \
+              connect to a worker can then send it messages, and access its mapped memory.",
+        is_list: false,
+        apply: |s, text| value::boolean(text).map(|is_on| s.ucx_peers = is_on),
     },
     Setting {
         name: "RUCX_TCP_STREAMS",

@@ -13,6 +13,7 @@ use std::{
 
 use crate::{
     Identity,
+    interop::key as ucx,
     sm::{Attachment, Grant},
 };
 use ucs::{
@@ -112,8 +113,9 @@ impl Description {
 
     /// With any export that is in the key.
     fn unpack<'a>(prefix: impl Fn(usize) -> Option<&'a [u8]>) -> Result<(Self, &'a [u8])> {
+        let start = if ucx::starts_with(&prefix, &ucx::PREFIX) { ucx::PREFIX.len() } else { 0 };
         let description =
-            ENVELOPE.open(prefix).and_then(|body| Self::decode(body).ok_or(Flaw::Damaged));
+            ENVELOPE.open(|length| prefix(start + length)?.get(start..)).and_then(|body| Self::decode(body).ok_or(Flaw::Damaged));
         description.map_err(|flaw| {
             Status::INVALID_PARAM.because(format_args!("cannot use the remote key: {flaw}"))
         })
@@ -220,6 +222,23 @@ impl RemoteKey {
         };
         let shared_adapter = SharedAdapter::new(md, &description.keys);
         Ok(Self { shared_adapter, window, ..Self::unmapped(description) })
+    }
+
+    /// Reads a key of UCX's, if it is none of rucx's and the settings admit such peers. It names no
+    /// range, so only its owner can refuse an access.
+    pub fn of_ucx<'a>(md: &Md, prefix: impl Fn(usize) -> Option<&'a [u8]>) -> Option<Self> {
+        let is_own = || [&ENVELOPE.magic[..], &ucx::PREFIX].iter().any(|it| ucx::starts_with(&prefix, it));
+        (md.regions.admits_ucx() && !is_own()).then_some(())?;
+        Some(Self::unmapped(Description {
+            key: ucx::memory_type(prefix)?.into(),
+            extent: Extent { base: 0, length: isize::MAX as usize, rights: Rights::BOTH },
+            label: 0,
+            file: None,
+            keys: Keys::default(),
+            on_gpu: false,
+            export_in_file: 0,
+            grant: Grant::None,
+        }))
     }
 
     /// Attaches the user's own memory of a local peer, if both have XPMEM. An access then raises

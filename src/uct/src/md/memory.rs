@@ -76,6 +76,14 @@ impl Regions {
         lock(&self.table).get(&key).cloned()
     }
 
+    pub fn find_where(&self, is_wanted: impl Fn(&Region) -> bool) -> Option<Arc<Region>> {
+        lock(&self.table).values().find(|region| is_wanted(region)).cloned()
+    }
+
+    pub fn admits_ucx(&self) -> bool {
+        self.settings.ucx_peers
+    }
+
     /// Closes the file server and the files of all regions, which stay mapped.
     pub fn stop_sharing(&self) {
         let file_server = lock(&self.file_server).take();
@@ -378,6 +386,12 @@ impl Memory {
             .map_err(|status| {
                 status.because("the buffer does not lie in the imported memory handle")
             })
+    }
+
+    /// The same as [`Self::pack`], in a form that UCX reads too if the settings admit its peers.
+    pub fn pack_for_any_peer(&self) -> Result<Vec<u8>> {
+        let prefix = if self.md.regions.admits_ucx() { &crate::interop::key::PREFIX[..] } else { &[] };
+        Ok([prefix, &self.pack()?].concat())
     }
 
     /// The bytes from which peers make a [`RemoteKey`].

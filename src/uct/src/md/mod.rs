@@ -65,6 +65,11 @@ impl Md {
         self.regions.find(key)
     }
 
+    /// Any region that allows an access, for a peer that names none.
+    pub(crate) fn find_admitting(&self, address: u64, length: usize, rights: Rights) -> Option<Arc<Region>> {
+        self.regions.find_where(|region| region.admits(address, length, rights))
+    }
+
     /// Whether an adapter may serve peers while the worker makes no call.
     pub fn has_adapters(&self) -> bool {
         self.adapters.exist()

@@ -23,6 +23,7 @@ crate::lane::transports! {
     #[cfg(feature = "ugni")]
     ugni Ugni: crate::ugni::UgniIface,
     tcp Tcp: crate::tcp::TcpIface,
+    ucx Ucx: crate::interop::UcxIface,
     #[cfg(feature = "sim")]
     sim Sim: crate::sim::SimIface,
 }

@@ -1,8 +1,10 @@
 //! Clients and servers that meet through TCP.
 //!
-//! The client sends a magic number, the version and a greeting of the layer above. The server
-//! answers at once with the magic number and the version, and with a status when its owner has
-//! decided. The socket then carries frames.
+//! A client does not know which library its server runs, so its first message is one of UCX's. The
+//! bytes that UCX leaves unused in the header hold a magic number, the version and the length of a
+//! greeting of the layer above, which ends the message. A server of rucx's answers at once with the
+//! magic number and the version, and with a status when its owner has decided. The socket then
+//! carries frames. Any other answer, and any client without the number, is for [`meeting`].
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -21,6 +23,7 @@ use crate::{
     Notice, Worker, acceptor,
     cm::{self, FOREIGN},
     handshake,
+    interop::{Introduction, meeting::{self, HEADER}},
 };
 
 const MAGIC: [u8; 4] = *b"rucC";
@@ -28,6 +31,10 @@ const MAGIC: [u8; 4] = *b"rucC";
 const OPENING: [u8; 5] = [MAGIC[0], MAGIC[1], MAGIC[2], MAGIC[3], VERSION];
 /// A greeting is no longer.
 pub const MAX_GREETING: usize = 1024;
+/// Nor is what comes before it for UCX.
+const MAX_CARD: usize = 128;
+/// Where the unused bytes of a header start.
+const UNUSED: usize = 9;
 
 /// Posts a [`Notice::ConnRequest`] for each client until the task is dropped. Returns the address too.
 pub fn listen(
@@ -41,7 +48,7 @@ pub fn listen(
     let task = acceptor::serve(socket, move |socket, _| {
         let worker = worker.clone();
         async move {
-            worker.post(Notice::ConnRequest { cookie, request: Request::read(socket).await? });
+            worker.post(Notice::ConnRequest { cookie, request: Request::read(socket, worker.settings.clone()).await? });
             Some(())
         }
     })?;
@@ -54,18 +61,25 @@ pub struct Request {
 }
 
 impl Request {
-    async fn read(socket: Socket) -> Option<cm::Request> {
-        let mut head = [0; 7];
-        socket.read_exact(&mut head).await.ok()?;
-        let &[VERSION, low, high] = head.strip_prefix(&MAGIC)? else { return None };
-        let length = Some(u16::from_le_bytes([low, high]).into())
-            .filter(|length| *length <= MAX_GREETING)?;
-        let mut greeting = vec![0; length];
-        socket.read_exact(&mut greeting).await.ok()?;
-        socket.write_all(&OPENING, &[]).await.ok()?;
-        pulse::stop(&socket);
+    async fn read(socket: Socket, settings: Arc<Settings>) -> Option<cm::Request> {
+        let mut header = [0; HEADER];
+        socket.read_exact(&mut header).await.ok()?;
         let local = getsockname(&socket).ok()?.try_into().ok()?;
         let remote = getpeername(&socket).ok()??.try_into().ok()?;
+        let Some(rest) = header[UNUSED..].strip_prefix(&MAGIC) else {
+            pulse::stop(&socket);
+            let way = cm::Way::Ucx(meeting::Request::read(socket, header, settings).await?.into());
+            return Some(cm::Request { local, remote, greeting: Vec::new(), way });
+        };
+        let &[VERSION, low, high] = rest else { return None };
+        let length = Some(usize::from(u16::from_le_bytes([low, high]))).filter(|it| *it <= MAX_GREETING)?;
+        let card = usize::from_le_bytes(*header.first_chunk()?).checked_sub(length);
+        let card = card.filter(|card| *card <= MAX_CARD)?;
+        let mut greeting = vec![0; card + length];
+        socket.read_exact(&mut greeting).await.ok()?;
+        greeting.drain(..card);
+        socket.write_all(&OPENING, &[]).await.ok()?;
+        pulse::stop(&socket);
         let way = cm::Way::Tcp(Self { socket: Some(socket) });
         Some(cm::Request { local, remote, greeting, way })
     }
@@ -125,15 +139,29 @@ impl Client {
     }
 
     /// Greets the server, and waits for as long as its owner takes to decide.
-    pub async fn finish(self, greeting: &[u8], settings: &Settings) -> Result<crate::Connection> {
-        let Self { socket, begun, server, .. } = self;
+    pub async fn finish(
+        self,
+        greeting: &[u8],
+        introduction: Introduction,
+        settings: &Arc<Settings>,
+    ) -> Result<crate::Connection> {
+        let Self { socket, begun, local, server } = self;
         begun.map_err(|error| Error::os("connecting", error))?;
         stream::connect(&socket, server, settings.connect_timeout).await?;
+        let reached = getpeername(&socket).ok().flatten().and_then(|it| it.try_into().ok());
+        let (side, card) = meeting::Side::of_client([local, reached.unwrap_or(server)], introduction, settings)?;
+        let header = meeting::header(card.len() + greeting.len(), Status::OK);
         let length = (greeting.len() as u16).to_le_bytes();
-        _ = socket.write_all(&[&OPENING[..], &length, greeting].concat(), &[]).await;
+        _ = socket.write_all(&[&header[..UNUSED], &OPENING, &length, &card, greeting].concat(), &[]).await;
         let keep_alive = || stream::keep_alive(&socket, settings).map(drop);
-        pulse::expect(&socket, Self::read_opening(&socket), keep_alive).await??;
+        // A listener of UCX's has no pulse, and is silent until its owner has decided.
+        let answer = Self::read_opening(&socket);
+        let of_ucx = pulse::expect(&socket, answer, settings.connect_timeout, keep_alive).await??;
         keep_alive()?;
+        if let Some(header) = of_ucx {
+            return side.follow(socket, header).await;
+        }
+        drop(side);
         let mut verdict = [0];
         socket.read_exact(&mut verdict).await.map_err(|e| Error::os("the server has gone", e))?;
         match Status(verdict[0].cast_signed()) {
@@ -142,12 +170,20 @@ impl Client {
         }
     }
 
-    async fn read_opening(socket: &Socket) -> Result<()> {
+    /// Gives the header of the answer if that may be UCX's.
+    async fn read_opening(socket: &Socket) -> Result<Option<[u8; HEADER]>> {
         let gone = |error| Error::os(format_args!("the server has gone, or {FOREIGN}"), error);
         let mut opening = [0; _];
         socket.read_exact(&mut opening).await.map_err(gone)?;
         if opening == OPENING {
-            return Ok(());
+            return Ok(None);
+        }
+        // UCX's starts with a length, which is short.
+        if opening[2..] == [0; 3] {
+            let mut header = [0; HEADER];
+            header[..opening.len()].copy_from_slice(&opening);
+            socket.read_exact(&mut header[opening.len()..]).await.map_err(gone)?;
+            return Ok(Some(header));
         }
         if handshake::refusal(Status::EXCEEDS_LIMIT).starts_with(&opening) {
             let mut status = [0];

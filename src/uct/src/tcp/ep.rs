@@ -17,7 +17,7 @@ use rustix::{
 };
 use ucs::{
     Key, Result,
-    os::service::{self, Task, lock},
+    os::service::{self, Locked, Task, lock},
 };
 
 use super::{
@@ -124,6 +124,56 @@ impl TcpEp {
         has_written
     }
 
+    /// Ends a send. True if some of its bytes wait in the batch.
+    #[inline(always)]
+    fn write_or_stage(&self, mut batch: Locked<'_, Batch>, mut has_written: bool, id: u8) -> bool {
+        let may_wait = !has_written && batch.bytes.len() < batch::FULL && self.is_in_burst();
+        if !may_wait && !batch.blocked {
+            batch.write(&self.connection, &[]);
+            has_written = true;
+        }
+        let (is_staged, written) = (batch.unwritten() > 0, batch.written);
+        self.ends.get(usize::from(id)).inspect(|end| end.set(written + batch.unwritten() as u64));
+        let needs_tending = is_staged && !std::mem::replace(&mut batch.is_tended, true);
+        drop(batch);
+        self.staged.update(|staged| staged + 1);
+        if has_written {
+            self.wrote();
+        }
+        if needs_tending {
+            self.tend(written);
+        }
+        is_staged
+    }
+
+    /// Whether the kernel has caught up, or the batch takes all in any case.
+    pub(crate) fn has_room(&self) -> bool {
+        let mut batch = lock(&self.connection.batch);
+        if batch.blocked {
+            batch.write(&self.connection, &[]);
+        }
+        !batch.blocked || self.is_closing.get()
+    }
+
+    pub(crate) fn unwritten(&self) -> usize {
+        lock(&self.connection.batch).unwritten()
+    }
+
+    /// Sends `head`, `length` bytes of the payload and `tail`, with no prefix of its own. What the kernel
+    /// does not take is copied to the batch.
+    pub(crate) fn send_whole(&self, head: &[u8], (payload, length): (&mut impl Gather, usize), tail: &[u8]) {
+        let (mut batch, mut has_written) = (lock(&self.connection.batch), false);
+        batch.bytes.extend_from_slice(head);
+        payload.drain(length, |piece| {
+            let writes = piece.len() >= COPY_BELOW && !batch.blocked;
+            let taken = if writes { batch.write(&self.connection, piece) } else { 0 };
+            batch.bytes.extend_from_slice(&piece[taken..]);
+            has_written |= writes;
+        });
+        batch.bytes.extend_from_slice(tail);
+        self.write_or_stage(batch, has_written, u8::MAX);
+    }
+
     fn is_in_burst(&self) -> bool {
         let (round, at) = self.last_write.get();
         round == self.shared.round.get()
@@ -183,24 +233,9 @@ impl Ep for TcpEp {
             batch.bytes.extend_from_slice(&frames::prefix(id, header.len() + payload.remaining()));
             batch.bytes.extend_from_slice(header);
         }
-        let mut has_written = self.take(&mut batch, payload);
+        let has_written = self.take(&mut batch, payload);
         self.mid_message.set(payload.remaining() > 0);
-        let may_wait = !has_written && batch.bytes.len() < batch::FULL && self.is_in_burst();
-        if !may_wait && !batch.blocked {
-            batch.write(&self.connection, &[]);
-            has_written = true;
-        }
-        let (is_staged, written) = (batch.unwritten() > 0, batch.written);
-        self.ends.get(usize::from(id)).inspect(|end| end.set(written + batch.unwritten() as u64));
-        let needs_tending = is_staged && !std::mem::replace(&mut batch.is_tended, true);
-        drop(batch);
-        self.staged.update(|staged| staged + 1);
-        if has_written {
-            self.wrote();
-        }
-        if needs_tending {
-            self.tend(written);
-        }
+        let is_staged = self.write_or_stage(batch, has_written, id);
         match (self.mid_message.get(), is_staged) {
             (true, _) => Sent::Blocked,
             (false, true) => Sent::Staged,

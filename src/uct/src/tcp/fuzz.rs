@@ -48,5 +48,5 @@ pub fn splitter(bytes: &[u8]) {
 pub fn socket_pair() -> (crate::Connection, UnixStream) {
     let (near, far) = UnixStream::pair().unwrap();
     near.set_nonblocking(true).and(far.set_nonblocking(true)).unwrap();
-    (Connection::of_socket(Socket::own(near.into()), 0, true), far)
+    (crate::Connection::Tcp(Connection::of_socket(Socket::own(near.into()), true)), far)
 }

@@ -77,7 +77,8 @@ pub(super) struct Stream {
     leftover: Vec<u8>,
 }
 
-pub struct TcpIface {
+/// With `UCX`, its sockets carry UCX's frames.
+pub struct TcpIface<const UCX: bool = false> {
     streams: Slab<Stream>,
     shared: Rc<Shared>,
     input: Vec<u8>,
@@ -95,7 +96,12 @@ pub struct TcpIface {
     lingering: Vec<Task>,
 }
 
-impl TcpIface {
+impl<const UCX: bool> TcpIface<UCX> {
+    /// The buffer in which the bytes of events lie. It does not move once a connection is attached.
+    pub(crate) fn input(&self) -> &[u8] {
+        &self.input
+    }
+
     fn start_epoll(&self) -> rustix::io::Result<()> {
         self.shared.epoll.replace(Some(epoll::create(epoll::CreateFlags::CLOEXEC)?));
         self.streams.iter().try_for_each(|(key, stream)| {
@@ -159,7 +165,7 @@ impl TcpIface {
     }
 }
 
-impl Iface for TcpIface {
+impl<const UCX: bool> Iface for TcpIface<UCX> {
     type Ep = TcpEp;
     type Connection = Connection;
     type Lease = ();
@@ -257,7 +263,7 @@ impl Iface for TcpIface {
                 self.next_turn().then_some(())?;
                 continue;
             };
-            match stream.splitter.next(&self.input[self.start..self.end]) {
+            match stream.splitter.next_of::<UCX>(&self.input[self.start..self.end]) {
                 Ok(Some(piece)) => {
                     let start = self.start;
                     self.start += piece.end;
@@ -351,7 +357,7 @@ impl Iface for TcpIface {
     }
 }
 
-impl Drop for TcpIface {
+impl<const UCX: bool> Drop for TcpIface<UCX> {
     /// Sends that have completed must arrive, even if the process is about to exit.
     fn drop(&mut self) {
         self.reap();

@@ -17,7 +17,7 @@ mod iface;
 mod port;
 mod pulse;
 mod source;
-mod stream;
+pub(crate) mod stream;
 
 pub use bell::Bell;
 pub use ep::TcpEp;

@@ -2,7 +2,7 @@
 
 use std::{
     future::poll_fn,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -192,24 +192,8 @@ impl Bootstrap {
 
     /// One socket serves every interface and both IP versions.
     fn listen(&self) -> Result<(Socket, u16)> {
-        let settings = &self.worker.settings;
-        let any: IpAddr = match self.interfaces.iter().any(|interface| interface.address.is_ipv6())
-        {
-            true => Ipv6Addr::UNSPECIFIED.into(),
-            false => Ipv4Addr::UNSPECIFIED.into(),
-        };
-        let mut ports = settings.tcp_port_range.clone().unwrap_or(0..=0);
-        let (socket, address) = loop {
-            let Some(port) = ports.next() else {
-                return Err(Status::BUSY.because("every port of UCX_TCP_PORT_RANGE is in use"));
-            };
-            match stream::listen((any, port).into(), settings) {
-                Err(error) if error.status() == Status::BUSY && port != 0 => {}
-                result => break result?,
-            }
-        };
-        pulse::start(&socket);
-        Ok((socket, address.port()))
+        let has_ipv6 = self.interfaces.iter().any(|interface| interface.address.is_ipv6());
+        stream::listen_anywhere(has_ipv6, &self.worker.settings).inspect(|(socket, _)| pulse::start(socket))
     }
 
     fn candidates(&self, bootstrap: &[u8]) -> Result<(u16, Vec<Candidate>)> {
@@ -243,7 +227,7 @@ impl Bootstrap {
             let answer = handshake::introduce(&socket, peer.identity, identity.id, purpose);
             // A stopped peer is waited for, but not a host that has gone meanwhile.
             let watch = || stream::keep_alive(&socket, settings).map(drop);
-            let claim = pulse::expect(&socket, answer, watch).await??;
+            let claim = pulse::expect(&socket, answer, Duration::ZERO, watch).await??;
             pulse::stop(&socket);
             Ok::<_, Error>(claim(socket))
         };

@@ -44,11 +44,13 @@ pub(super) fn stop(socket: &Socket) {
     USUAL.get().inspect(|usual| set(socket, **usual));
 }
 
-/// The `answer` to a dialer's first words, for which it waits as long as the listener has a pulse.
+/// The `answer` to a dialer's first words, for which it waits as long as the listener has a pulse,
+/// and for `patience` in any case.
 /// The socket's own keepalive must not be short yet, since the replies would pass for one.
 pub(super) async fn expect<T>(
     socket: &Socket,
     answer: impl Future<Output = T>,
+    patience: Duration,
     before_waiting: impl FnOnce() -> Result<()>,
 ) -> Result<T> {
     let mut answer = std::pin::pin!(answer);
@@ -60,9 +62,13 @@ pub(super) async fn expect<T>(
         return Ok(answer);
     }
     if socket.bare_segments_received().wrapping_sub(before) < 2 {
+        let rest = patience.saturating_sub(SETTLING + LISTENING);
+        if let Some(answer) = service::timeout(rest, &mut answer).await {
+            return Ok(answer);
+        }
         return Err(Status::UNREACHABLE.because(format_args!(
             "it took the connection and gave no answer in {:?}: {}",
-            SETTLING + LISTENING,
+            SETTLING + LISTENING + rest,
             crate::cm::FOREIGN
         )));
     }

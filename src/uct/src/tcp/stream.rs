@@ -1,7 +1,7 @@
 //! A TCP socket from its creation to its close.
 
 use std::{
-    net::SocketAddr,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     sync::{
         Arc, Mutex, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -29,7 +29,7 @@ use super::batch::Batch;
 /// How long a closing connection waits for a peer that takes none of its last bytes.
 const LINGER: Duration = Duration::from_secs(30);
 
-pub(super) fn socket(address: SocketAddr, settings: &Settings) -> Result<Socket> {
+pub(crate) fn socket(address: SocketAddr, settings: &Settings) -> Result<Socket> {
     let create = || {
         let socket = Socket::new(if address.is_ipv6() {
             AddressFamily::INET6
@@ -61,7 +61,19 @@ pub(super) fn listen(address: SocketAddr, settings: &Settings) -> Result<(Socket
     Ok((socket, bound))
 }
 
-pub(super) async fn connect(socket: &Socket, address: SocketAddr, limit: Duration) -> Result<()> {
+/// A socket that listens on all interfaces, and its port, which `UCX_TCP_PORT_RANGE` allows.
+pub(crate) fn listen_anywhere(has_ipv6: bool, settings: &Settings) -> Result<(Socket, u16)> {
+    let any: IpAddr = if has_ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
+    for port in settings.tcp_port_range.clone().unwrap_or(0..=0) {
+        match listen((any, port).into(), settings) {
+            Err(error) if error.status() == Status::BUSY && port != 0 => {}
+            result => return result.map(|(socket, address)| (socket, address.port())),
+        }
+    }
+    Err(Status::BUSY.because("every port of UCX_TCP_PORT_RANGE is in use"))
+}
+
+pub(crate) async fn connect(socket: &Socket, address: SocketAddr, limit: Duration) -> Result<()> {
     match service::timeout(limit, socket.connect(&address)).await {
         Some(result) => result.map_err(|error| Error::os("connecting", error)),
         None => Err(Status::ENDPOINT_TIMEOUT
@@ -101,13 +113,18 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub(super) fn of_socket(socket: Socket, session: u64, loopback: bool) -> crate::Connection {
+    pub(super) fn of_socket(socket: Socket, loopback: bool) -> Self {
         let (timed_out, paused, batch) = Default::default();
-        crate::Connection::Tcp(Self { socket, session, loopback, timed_out, paused, batch })
+        Self { socket, session: 0, loopback, timed_out, paused, batch }
     }
 
     /// Called by the task that made the socket.
     pub(super) fn ready(socket: Socket, session: u64) -> crate::Connection {
+        crate::Connection::Tcp(Self { session, ..Self::taken_over(socket) })
+    }
+
+    /// The same for a socket that has no session.
+    pub(crate) fn taken_over(socket: Socket) -> Self {
         service::stop_watching(&socket);
         let ip = |address| SocketAddr::try_from(address).ok().map(|address| address.ip());
         let (own, peer) = (
@@ -118,7 +135,7 @@ impl Connection {
             // With no wire there is nothing to pace.
             _ = set_tcp_congestion(&socket, "reno");
         }
-        Self::of_socket(socket, session, own == peer)
+        Self::of_socket(socket, own == peer)
     }
 
     /// The status to report for a read that ended with `error`, or at the end of the stream.

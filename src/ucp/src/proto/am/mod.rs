@@ -6,6 +6,8 @@
 mod handler;
 mod receive;
 
+pub use uct::message::MAX_AM_HEADER;
+
 pub use self::handler::{AmHandler, AmParam};
 pub(crate) use self::{
     handler::Visit,
@@ -14,37 +16,9 @@ pub(crate) use self::{
 use super::rendezvous::{Announcement, Rendezvous};
 use crate::{
     buffer::Buffer,
-    connection::{Endpoint, Link, LinkKey, Net, OpKey, message::Message},
+    connection::{Endpoint, Link, LinkKey, Net, OpKey, message::{Envelope, Message}},
     request::{Call, Request},
 };
-
-/// The longest header of a user's.
-pub const MAX_AM_HEADER: usize = 32 << 10;
-
-/// One word: the id, the header's length, and the number of the reply endpoint plus one.
-struct Envelope {
-    id: u16,
-    header: usize,
-    reply: Option<u32>,
-}
-
-impl Envelope {
-    #[inline(always)]
-    fn pack(&self) -> u64 {
-        u64::from(self.id)
-            | (self.header as u64) << 16
-            | self.reply.map_or(0, |number| u64::from(number) + 1) << 32
-    }
-
-    #[inline(always)]
-    fn unpack(word: u64) -> Self {
-        Self {
-            id: word as u16,
-            header: usize::from((word >> 16) as u16),
-            reply: ((word >> 32) as u32).checked_sub(1),
-        }
-    }
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Protocol {

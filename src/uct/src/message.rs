@@ -1,14 +1,16 @@
 //! The messages that two workers exchange: an id, a header of little-endian words, a payload.
 //!
-//! `op` names an operation of the side that began it, and comes back in the answer.
+//! `op` names an operation of the side that began it, and comes back in the answer. To the
+//! transports a message is only bytes, but for the one that [translates](crate::interop) it for UCX.
 
 use ucs::wire::Reader;
-use uct::zcopy::Descriptor;
+
+use crate::zcopy::Descriptor;
 
 const MAX_WORDS: usize = 7;
 
 /// An encoded header.
-pub(crate) struct Header {
+pub struct Header {
     pub id: u8,
     length: usize,
     words: [[u8; 8]; MAX_WORDS],
@@ -25,12 +27,12 @@ macro_rules! messages {
     ($($(#[$doc:meta])* $id:literal $name:ident { $($field:ident),* })*) => {
         /// The id of each message.
         #[allow(dead_code, non_upper_case_globals)]
-        pub(crate) mod id {
+        pub mod id {
             $(pub const $name: u8 = $id;)*
         }
 
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub(crate) enum Message {
+        pub enum Message {
             $($(#[$doc])* $name { $($field: u64),* },)*
         }
 
@@ -62,20 +64,20 @@ macro_rules! messages {
 }
 
 /// In place of an `op` that wants no answer.
-pub(crate) const NONE: u64 = u64::MAX;
+pub const NONE: u64 = u64::MAX;
 /// In the `length` of an RTS: the sender's program may take the send for an eager one, and make no
 /// further call for it.
-pub(crate) const BUFFERED: u64 = 1 << 63;
+pub const BUFFERED: u64 = 1 << 63;
 /// The pieces are to be small and in order.
-pub(crate) const PACKED: u64 = 1;
+pub const PACKED: u64 = 1;
 /// The receiver cannot copy from the sender's memory, now or later.
-pub(crate) const DENIED: u64 = 2;
+pub const DENIED: u64 = 2;
 /// The receiver has copied the bytes by GPU IPC, and asks only whether they were still the message's.
-pub(crate) const COPIED: u64 = 4;
+pub const COPIED: u64 = 4;
 /// If no receive has matched the message, none will.
-pub(crate) const CANCEL: u64 = 1;
+pub const CANCEL: u64 = 1;
 /// The bytes are no longer to be had, so a receive that matches the message fails.
-pub(crate) const ABANDON: u64 = 2;
+pub const ABANDON: u64 = 2;
 
 messages! {
     /// An eager tagged message.
@@ -182,9 +184,37 @@ impl Message {
 }
 
 /// The status in an `Ats`: success, or an error that C code will take for one.
-pub(crate) fn status_from(word: u64) -> ucs::Status {
+pub fn status_from(word: u64) -> ucs::Status {
     match ucs::Status(word as i8) {
         status @ ucs::Status(-99..=0) => status,
         _ => ucs::Status::IO_ERROR,
+    }
+}
+
+/// The longest header of a user's.
+pub const MAX_AM_HEADER: usize = 32 << 10;
+
+/// What an active message has in one word: the id, the header's length, and the number of the reply endpoint plus one.
+pub struct Envelope {
+    pub id: u16,
+    pub header: usize,
+    pub reply: Option<u32>,
+}
+
+impl Envelope {
+    #[inline(always)]
+    pub fn pack(&self) -> u64 {
+        u64::from(self.id)
+            | (self.header as u64) << 16
+            | self.reply.map_or(0, |number| u64::from(number) + 1) << 32
+    }
+
+    #[inline(always)]
+    pub fn unpack(word: u64) -> Self {
+        Self {
+            id: word as u16,
+            header: usize::from((word >> 16) as u16),
+            reply: ((word >> 32) as u32).checked_sub(1),
+        }
     }
 }

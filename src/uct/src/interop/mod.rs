@@ -1,0 +1,37 @@
+//! UCX's own wire over TCP, as `docs/ucx-wire.md` describes it.
+//!
+//! To UCP this is one more transport. Its lanes turn each [message](crate::message) into UCX's frames,
+//! and its interface turns UCX's frames into messages. Matching, requests, buffers and budgets so
+//! exist once.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `address`, `key`, `frame`, `setup` | The formats, with no I/O |
+//! | `meeting` | Wire-up of a client and a server, on the service thread |
+//! | `door` | The port behind a worker's address, and dialing a UCX worker |
+//! | `sessions` | What is known of each peer, and which sockets lead to it |
+//! | `inbound`, `outbound` | The translation, in each direction |
+//! | `iface` | The transport that UCP sees |
+
+mod address;
+mod door;
+mod frame;
+#[cfg(any(fuzzing, test))]
+pub(crate) mod fuzz;
+mod iface;
+mod inbound;
+pub(crate) mod key;
+pub(crate) mod meeting;
+mod outbound;
+mod sessions;
+mod setup;
+
+pub(crate) use self::iface::UcxIface;
+pub use self::{
+    address::{is_ucx_peer, native_part, read_peer},
+    door::Door,
+    meeting::Introduction,
+};
+
+/// The longest frame that is taken. UCX's are at most 64 KiB, unless its segment sizes are raised.
+pub(crate) const MAX_FRAME: usize = 4 << 20;

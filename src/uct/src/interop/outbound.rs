@@ -1,0 +1,298 @@
+//! Turns UCP's messages into UCX's frames.
+//!
+//! A frame is always taken whole, so that an answer of the transport's own can follow at any time.
+//! A message may block between two of its frames.
+
+use ucs::{Key, Status};
+
+use super::{
+    frame::{ATOMIC_OPS, Active, Head, kind},
+    sessions::{Asked, Fault, HIDDEN, Session, SessionKey, Sessions, Then},
+};
+use crate::{
+    Gather, Sent,
+    md::{Atomic, AtomicOp},
+    message::{BUFFERED, Envelope, Message, NONE, status_from},
+};
+
+/// The most bytes of a user's in one frame. With any fields, that fits UCX's usual segment of 64 KiB.
+pub(super) const FRAGMENT: usize = (64 << 10) - 64;
+/// Names an exchange whose old value nobody wants. UCX has those only as fetches.
+pub(super) const POSTED: u64 = u64::MAX;
+
+/// A message of which some frames have left.
+pub(super) struct Sending {
+    /// The id of the peer's endpoint, if the frames need one.
+    endpoint: u64,
+    name: u64,
+    /// How many bytes of its data have left.
+    offset: usize,
+    is_begun: bool,
+    /// What ends its next frame. At first that is an active message's header.
+    tail: Vec<u8>,
+}
+
+/// The number of the peer's endpoint whose id the frames of a message need.
+fn endpoint_for(message: Message, length: usize) -> Result<Option<u16>, Fault> {
+    let paired = |number: u64| {
+        let number = u16::try_from(number).ok().filter(|it| *it != HIDDEN);
+        number.map(Some).ok_or("UCX pairs only the first 65,535 endpoints between two workers")
+    };
+    match message {
+        Message::Stream { endpoint } => paired(endpoint),
+        Message::Active { envelope } | Message::ActiveRts { envelope, .. } => {
+            match (Envelope::unpack(envelope).reply, message) {
+                (Some(number), _) => paired(number.into()),
+                (None, Message::Active { .. }) if length <= FRAGMENT => Ok(None),
+                (None, _) => Ok(Some(HIDDEN)),
+            }
+        }
+        Message::TagSync { .. }
+        | Message::TagRts { .. }
+        | Message::Put { .. }
+        | Message::Get { .. }
+        | Message::Atomic { .. } => Ok(Some(HIDDEN)),
+        _ => Ok(None),
+    }
+}
+
+fn active_word(envelope: u64) -> u64 {
+    let Envelope { id, header, reply } = Envelope::unpack(envelope);
+    Active::word(id, reply.is_some(), header)
+}
+
+impl Session {
+    /// The fields of a message's next frame, which will hold `length` of the `left` bytes of its data.
+    /// `None` if UCX needs no frame for it.
+    fn head(
+        &mut self,
+        message: Message,
+        sending: &mut Sending,
+        (length, left): (usize, usize),
+    ) -> Result<Option<Head>, Fault> {
+        let Sending { endpoint, name, is_begun, .. } = *sending;
+        let (offset, is_last) = (sending.offset as u64, length == left);
+        let mut end_with = |words: &[u64]| sending.tail.extend(words.iter().flat_map(|it| it.to_le_bytes()));
+        let first = |kind, tag| Head::new(kind).word(tag).word(left as u64).word(name);
+        let mut announce = |word, op: u64, length: u64, is_active: bool| {
+            self.announced.insert(op, (length & !BUFFERED) as usize);
+            let head = Head::new(kind::RTS).word(word).word(endpoint).word(op + 1);
+            head.word(0).word(length & !BUFFERED).byte(is_active.into())
+        };
+        Ok(Some(match message {
+            Message::Tag { .. } | Message::TagSync { .. } if is_begun => {
+                Head::new(kind::TAG_MIDDLE).word(name).word(offset)
+            }
+            Message::Tag { tag } if is_last => Head::new(kind::TAG).word(tag),
+            Message::Tag { tag } => first(kind::TAG_FIRST, tag),
+            Message::TagSync { tag, op } => {
+                let head = if is_last { Head::new(kind::SYNC).word(tag) } else { first(kind::SYNC_FIRST, tag) };
+                head.word(endpoint).word(op + 1)
+            }
+            Message::Active { .. } if is_begun => {
+                end_with(&[name, endpoint]);
+                Head::new(kind::AM_MIDDLE).word(offset)
+            }
+            Message::Active { envelope } => {
+                let (kind, footer): (_, &[u64]) = match Envelope::unpack(envelope).reply {
+                    _ if !is_last => (kind::AM_FIRST, &[name, endpoint, left as u64]),
+                    Some(_) => (kind::AM_WITH_REPLY, &[endpoint]),
+                    None => (kind::AM, &[]),
+                };
+                end_with(footer);
+                Head::new(kind).word(active_word(envelope))
+            }
+            Message::TagRts { tag, op, length, .. } => announce(tag, op, length, false),
+            Message::ActiveRts { envelope, op, length, .. } => announce(active_word(envelope), op, length, true),
+            Message::Stream { .. } => Head::new(kind::STREAM).word(endpoint),
+            Message::Rtr { op, sink, .. } => {
+                let Some(Asked::Announced { request, length, is_requested }) = self.asked.get_mut(Key::from_bits(op)) else {
+                    return Ok(None);
+                };
+                *is_requested = true;
+                // With no address, UCX sends the bytes as frames.
+                Head::new(kind::RTR).word(*request).word(sink + 1).word(0).word(*length as u64).word(0)
+            }
+            Message::Data { sink, offset: start } => {
+                return Ok(self.data(sink, length).map(|head| head.word(start + offset)));
+            }
+            Message::Ats { op, status, value } => return self.answer(op, status_from(status), value),
+            Message::Put { region, address } => {
+                self.writes.push_back(is_last);
+                self.accesses.begun += 1;
+                Head::new(kind::PUT).word(address + offset).word(endpoint).half(memory_type(region))
+            }
+            Message::Get { region, address, length, op } => {
+                self.reads.insert(op, length as usize);
+                self.accesses.begun += 1;
+                let head = Head::new(kind::GET).word(address).word(length).word(endpoint);
+                head.word(op + 1).half(memory_type(region))
+            }
+            Message::Atomic { address, kind, operand, swap, op, .. } => {
+                let Some(atomic) = Atomic::of_kind(kind, operand, swap) else { return Ok(None) };
+                self.atomic((address, endpoint), atomic, op)
+            }
+            _ => return Ok(None),
+        }))
+    }
+
+    fn data(&mut self, sink: u64, length: usize) -> Option<Head> {
+        let key = Key::from_bits(sink);
+        let (kind, request, left, op) = match self.asked.get_mut(key)? {
+            Asked::Sink { request, left, op } => (kind::DATA, *request, left, Some(*op)),
+            Asked::Get { request, left } => (kind::GET_REPLY, *request, left, None),
+            _ => return None,
+        };
+        *left = left.saturating_sub(length);
+        if *left == 0 {
+            self.asked.remove(key);
+            // UCX does not answer a message whose bytes it has asked for.
+            if let Some(op) = op {
+                self.transfers.ended += 1;
+                self.hold(super::inbound::Letter::bare(Message::ats(op, Status::OK)));
+            }
+        }
+        Some(Head::new(kind).word(request))
+    }
+
+    fn answer(&mut self, op: u64, status: Status, value: u64) -> Result<Option<Head>, Fault> {
+        Ok(match self.asked.remove(Key::from_bits(op)) {
+            None | Some(Asked::Announced { is_requested: true, .. }) => None,
+            Some(Asked::Sync { request }) => Some(Head::new(kind::SYNC_ACK).word(request).byte(0)),
+            Some(Asked::Announced { request, length, .. }) => {
+                Some(Head::new(kind::ATS).word(request).byte(status.0 as u8).word(length as u64))
+            }
+            Some(Asked::Atomic { request, width }) if status == Status::OK => {
+                Some(Head::new(kind::ATOMIC_REPLY).word(request).bytes(&value.to_le_bytes()[..width]))
+            }
+            // UCX has no frame that says so, and would wait for ever.
+            Some(Asked::Sink { .. }) => return Err("it asked for a message that has been withdrawn"),
+            Some(_) => return Err("its get or atomic was refused"),
+        })
+    }
+
+    fn atomic(&mut self, (address, endpoint): (u64, u64), atomic: Atomic, op: u64) -> Head {
+        let request = match (op, atomic.op) {
+            (NONE, AtomicOp::Swap | AtomicOp::CompareSwap) => POSTED,
+            _ => op.wrapping_add(1),
+        };
+        if op == NONE {
+            self.writes.push_back(true);
+        } else {
+            self.reads.insert(op, 0);
+        }
+        self.accesses.begun += 1;
+        let (width, number) = (atomic.width(), ATOMIC_OPS.iter().take_while(|it| **it != atomic.op).count());
+        let head = Head::new(kind::ATOMIC).word(address).word(endpoint).word(request);
+        let head = head.byte(width as u8).byte(number as u8).bytes(&atomic.operand.to_le_bytes()[..width]);
+        head.bytes(&atomic.swap.to_le_bytes()[..if atomic.op == AtomicOp::CompareSwap { width } else { 0 }])
+    }
+}
+
+/// A key of UCX's has its kind of memory in place of a region's name.
+fn memory_type(region: u64) -> u32 {
+    u8::try_from(region).unwrap_or(0).into()
+}
+
+impl Sessions {
+    /// Asks the peer to say when it has had all that was sent.
+    pub fn ping(&mut self, key: SessionKey, then: Then) -> Result<(), Fault> {
+        let Some(session) = self.all.get_mut(key) else { return Ok(()) };
+        session.last_ping = session.last_ping.wrapping_add(1);
+        session.pings.push_back((session.last_ping, session.messages.begun, then));
+        let frame = Head::new(kind::PING).word(0).word(0).half(session.last_ping).with(&[]);
+        let sender = session.sender.unwrap_or(Key::NONE);
+        self.tell(sender, &frame)
+    }
+
+    /// UCP has carried out the peer's first `writes` writes.
+    fn report(&mut self, key: SessionKey, writes: u64, status: Status) -> Result<(), Fault> {
+        (status == Status::OK).then_some(()).ok_or("its put or atomic was refused")?;
+        let Some(session) = self.all.get_mut(key) else { return Ok(()) };
+        let count = writes - std::mem::replace(&mut session.reported, writes);
+        let mut frames = Vec::new();
+        for endpoint in session.writers.drain(..session.writers.len().min(count as usize)) {
+            frames.extend_from_slice(Head::new(kind::COMPLETION).word(endpoint).before(0));
+        }
+        let sender = session.sender.unwrap_or(Key::NONE);
+        self.tell(sender, &frames)
+    }
+
+    pub fn send(&mut self, key: SessionKey, message: Message, payload: &mut impl Gather) -> Result<Sent, Fault> {
+        let Some(session) = self.all.get_mut(key) else { return Ok(Sent::Blocked) };
+        let sender = session.sender.unwrap_or(Key::NONE);
+        if session.end.is_some() || !self.channels.get(sender).is_some_and(|it| it.ep.has_room()) {
+            return Ok(Sent::Blocked);
+        }
+        match message {
+            // After a close, the end of the connection is the answer.
+            Message::Confirm { .. } if session.has_closed && session.messages.ended == session.messages.begun => {}
+            Message::Confirm { op, announced: 0 } => self.ping(key, Then::Answer(op))?,
+            Message::Confirm { op, .. } => self.ping(key, Then::AnswerAfterTransfers(op))?,
+            Message::Close {} => {
+                session.has_closed = true;
+                self.ping(key, Then::HangUp)?
+            }
+            Message::Flush { op } => {
+                session.flushes.push_back((session.accesses.begun, op));
+                session.answer_flushes();
+                self.list(key);
+            }
+            Message::Applied { writes, status } => self.report(key, writes, status_from(status))?,
+            _ if self.send_frames(key, message, payload)? => {}
+            _ => return Ok(Sent::Blocked),
+        }
+        let is_staged = self.channels.get(sender).is_some_and(|it| it.ep.unwritten() > 0);
+        Ok(if is_staged { Sent::Staged } else { Sent::Done })
+    }
+
+    /// False if the message has to be offered again.
+    fn send_frames(&mut self, key: SessionKey, message: Message, payload: &mut impl Gather) -> Result<bool, Fault> {
+        let mut sending = match self.all.get_mut(key).and_then(|it| it.sending.take()) {
+            Some(sending) => sending,
+            None => {
+                let number = endpoint_for(message, payload.remaining())?;
+                let endpoint = number.map_or(Ok(Some(0)), |number| self.resolve(key, number))?;
+                let Some(session) = self.all.get_mut(key) else { return Ok(false) };
+                session.awaited = number.filter(|_| endpoint.is_none());
+                let (Some(endpoint), mut tail) = (endpoint, Vec::new()) else { return Ok(false) };
+                if let Message::Active { envelope } | Message::ActiveRts { envelope, .. } = message {
+                    payload.drain(Envelope::unpack(envelope).header, |it| tail.extend_from_slice(it));
+                }
+                session.next_name = session.next_name.wrapping_add(1);
+                Sending { endpoint, name: session.next_name, offset: 0, is_begun: false, tail }
+            }
+        };
+        let Some(session) = self.all.get_mut(key) else { return Ok(false) };
+        let Some(channel) = session.sender.and_then(|it| self.channels.get(it)) else { return Ok(false) };
+        loop {
+            let left = payload.remaining();
+            let length = left.min(FRAGMENT - sending.tail.len());
+            let Some(mut head) = session.head(message, &mut sending, (length, left))? else {
+                payload.drain(left, |_| {});
+                return Ok(true);
+            };
+            channel.ep.send_whole(head.before(length + sending.tail.len()), (payload, length), &sending.tail);
+            if length == left {
+                break;
+            }
+            sending.tail.clear();
+            (sending.offset, sending.is_begun) = (sending.offset + length, true);
+            if !channel.ep.has_room() {
+                session.sending = Some(sending);
+                return Ok(false);
+            }
+        }
+        session.messages.begun += 1;
+        if !session.letters.is_empty() {
+            self.list(key);
+        }
+        while let Some(session) = self.all.get_mut(key)
+            && let Some(&(_, then)) = session.after_transfers.front().filter(|it| it.0 <= session.transfers.ended)
+        {
+            session.after_transfers.pop_front();
+            self.ping(key, then)?;
+        }
+        Ok(true)
+    }
+}

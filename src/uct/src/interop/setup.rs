@@ -1,0 +1,140 @@
+//! The formats with which UCX's sockets and endpoints are set up.
+
+use std::net::{IpAddr, SocketAddr};
+
+use ucs::wire::Reader;
+
+use super::{
+    address::{Address, Form},
+    frame::{Head, kind},
+};
+
+/// What a dialer says first.
+const MAGIC: u64 = 0xcafe_babe_1234_5678;
+
+/// The first field of a frame of [`kind::CONNECTION`].
+pub(super) mod event {
+    pub const REQUEST: u32 = 1;
+    pub const ACCEPTED: u32 = 2;
+    /// The same, and the acceptor will send on the socket too.
+    pub const SHARED: u32 = REQUEST | ACCEPTED;
+    /// The sender's endpoint is gone, but it goes on reading.
+    pub const FINISHED: u32 = 4;
+}
+
+/// The opening of a socket that carries frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Opening {
+    /// Whether `name` is the key of a lane, and not the dialer's count of its sockets to this port.
+    pub is_lane: bool,
+    pub name: u64,
+    /// Where the dialer listens.
+    pub interface: SocketAddr,
+}
+
+impl Opening {
+    /// The bytes up to the frame's body.
+    pub const START: usize = 13;
+
+    /// The length of the body that follows `start`.
+    pub fn length(start: &[u8; Self::START]) -> Option<usize> {
+        let mut reader = Reader(start);
+        (reader.u64()? == MAGIC && reader.u8()? == kind::CONNECTION).then_some(())?;
+        Some(u32::from_le_bytes(reader.array()?) as usize).filter(|length| *length <= 64)
+    }
+
+    pub fn decode(body: &[u8]) -> Option<Self> {
+        let mut reader = Reader(body);
+        (u32::from_le_bytes(reader.array()?) == event::REQUEST).then_some(())?;
+        let (is_lane, name) = (reader.u8()? & 1 != 0, reader.u64()?);
+        let (family, port) = (reader.u16()?, u16::from_be_bytes(reader.array()?));
+        let ip: IpAddr = match family.into() {
+            libc::AF_INET => reader.array::<4>()?.into(),
+            libc::AF_INET6 => reader.bytes(4).and(reader.array::<16>())?.into(),
+            _ => return None,
+        };
+        Some(Self { is_lane, name, interface: (ip, port).into() })
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        let (family, rest) = match self.interface.ip() {
+            IpAddr::V4(ip) => (libc::AF_INET, [&ip.octets()[..], &[0; 8]].concat()),
+            IpAddr::V6(ip) => (libc::AF_INET6, [&[0; 4][..], &ip.octets(), &[0; 4]].concat()),
+        };
+        let head = Head::new(kind::CONNECTION).half(event::REQUEST).byte(self.is_lane.into());
+        let (family, port) = ((family as u16).to_le_bytes(), self.interface.port().to_be_bytes());
+        let frame = head.word(self.name).with(&[&family[..], &port, &rest].concat());
+        [&MAGIC.to_le_bytes()[..], &frame].concat()
+    }
+}
+
+/// The first field of a [`Wireup`].
+pub(super) mod step {
+    pub const OFFER: u8 = 0;
+    pub const REQUEST: u8 = 1;
+    pub const REPLY: u8 = 2;
+    pub const ACKNOWLEDGEMENT: u8 = 3;
+    pub const REPLY_ON_NEW_LANE: u8 = 6;
+}
+
+/// A message by which two endpoints learn each other's ids.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Wireup {
+    pub step: u8,
+    pub error_mode: u8,
+    /// The n-th endpoints that two workers make to each other are a pair.
+    pub number: u16,
+    pub from: u64,
+    /// Zero if it is not known yet.
+    pub to: u64,
+    pub address: Address,
+}
+
+impl Wireup {
+    pub fn decode(body: &[u8]) -> Option<Self> {
+        let mut reader = Reader(body);
+        let (step, error_mode, number) = (reader.u8()?, reader.u8()?, reader.u16()?);
+        let (from, to) = (reader.u64()?, reader.u64()?);
+        let address = Address::decode(Form::Wireup, reader.0)?;
+        Some(Self { step, error_mode, number, from, to, address })
+    }
+
+    /// The whole frame.
+    pub fn encode(&self) -> Vec<u8> {
+        let [low, high] = self.number.to_le_bytes();
+        let head = Head::new(kind::WIREUP).byte(self.step).byte(self.error_mode).byte(low).byte(high);
+        head.word(self.from).word(self.to).with(&self.address.encode(Form::Wireup))
+    }
+}
+
+/// What a client and its server first tell each other.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Card {
+    pub endpoint: u64,
+    pub error_mode: u8,
+    /// Whether the lanes are chosen again once the first is up, which is UCX's default.
+    pub chooses_again: bool,
+    pub address: Address,
+}
+
+impl Card {
+    pub fn decode(body: &[u8]) -> Option<Self> {
+        let mut reader = Reader(body);
+        let (endpoint, byte) = (reader.u64().filter(|id| *id != 0)?, reader.u8()?);
+        let error_mode = match byte >> 5 {
+            0 => reader.u16().and(Some(byte))?,
+            1 => (byte & 3).count_ones() as u8,
+            _ => return None,
+        };
+        [true, false].into_iter().find_map(|is_numbered| {
+            let address = Address::decode(Form::Meeting { is_numbered }, reader.0)?;
+            Some(Self { endpoint, error_mode, chooses_again: is_numbered, address })
+        })
+    }
+
+    /// In the first version, which every release reads.
+    pub fn encode(&self) -> Vec<u8> {
+        let address = self.address.encode(Form::Meeting { is_numbered: self.chooses_again });
+        [&self.endpoint.to_le_bytes()[..], &[self.error_mode, 2, 0], &address].concat()
+    }
+}
