@@ -42,7 +42,8 @@ const PART: u8 = 254;
 pub(super) enum Form {
     Worker,
     Wireup,
-    /// Between a client and its server. It has resource numbers unless `UCX_CM_USE_ALL_DEVICES=n`.
+    /// Between a client and its server. It has resource numbers from UCX 1.14 on, unless
+    /// `UCX_CM_USE_ALL_DEVICES=n`. What rucx writes can be read either way.
     Meeting { is_numbered: bool },
 }
 
@@ -276,9 +277,15 @@ impl Address {
             let figures = [50e-6, (*megabits).max(100) as f32 * 125e3, 10e-6];
             bytes.extend(figures.map(f32::to_le_bytes).as_flattened());
             bytes.extend(CAPABILITIES.to_le_bytes());
-            let is_numbered = matches!(form, Form::Wireup | Form::Meeting { is_numbered: true });
-            bytes.extend(is_numbered.then_some(index as u8));
-            bytes.push(2 | LAST | if lanes.is_empty() { 0 } else { HAS_LANES });
+            let flags = LAST | if lanes.is_empty() { 0 } else { HAS_LANES };
+            match form {
+                Form::Worker => {}
+                Form::Wireup => bytes.push(index as u8),
+                // A reader that expects no number takes it for the length of an interface's address,
+                // which it has no use for, and so passes over the next three bytes.
+                Form::Meeting { .. } => bytes.push(3 | flags),
+            }
+            bytes.push(2 | flags);
             bytes.extend(port.to_be_bytes());
             for (index, Lane { number, key }) in lanes.iter().enumerate() {
                 let number = number | last(index, lanes.len());

@@ -286,7 +286,9 @@ impl Sessions {
             }
             Frame::Rtr { request, sink, length, offset } => {
                 let op = op_of(request);
-                let left = session.announced.remove(&op).filter(|it| (*it as u64, 0) == (length, offset));
+                // UCX 1.13 gives no length for a buffer that is not contiguous.
+                let is_whole = |it: &usize| offset == 0 && [0, *it as u64].contains(&length);
+                let left = session.announced.remove(&op).filter(is_whole);
                 let left = left.ok_or("it asked for something other than one whole announced message")?;
                 let sink = session.ask(Asked::Sink { request: sink, op, left })?;
                 session.transfers.begun += 1;

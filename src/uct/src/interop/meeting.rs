@@ -22,6 +22,7 @@ use ucs::{
     Error, Result, Status,
     config::Settings,
     os::{Socket, host, service},
+    wire::digest,
 };
 
 use super::{
@@ -174,16 +175,16 @@ impl Side {
     }
 
     /// Lane 0 is the listener's socket.
-    fn card(&self, chooses_again: bool, client_id: Option<u64>) -> Vec<u8> {
+    fn card(&self, client_id: Option<u64>) -> Vec<u8> {
         let address = Address { client_id, ..self.address(Device::Implied, [1]) };
-        Card { endpoint: endpoint_id(0), error_mode: self.error_mode, chooses_again, address }.encode()
+        Card { endpoint: endpoint_id(0), error_mode: self.error_mode, chooses_again: true, address }.encode()
     }
 
     /// From the second round on, the address names its device.
     fn wireup(&mut self, step: u8, to: u64, lanes: impl IntoIterator<Item = u8>) -> Vec<u8> {
         let device = Device::own(self.ip);
         self.ip = device.ip().unwrap_or(self.ip);
-        let mut address = Address { uuid: Some(self.key.swap_bytes()), ..Address::default() };
+        let mut address = Address { uuid: Some(digest(&self.key.to_le_bytes())), ..Address::default() };
         if step != step::ACKNOWLEDGEMENT {
             address = Address { uuid: address.uuid, ..self.address(device, lanes) };
         }
@@ -252,7 +253,7 @@ impl Side {
         {
             ucs::diag!("a server of UCX's could not answer: {error}");
         }
-        let card = side.card(true, introduction.client_id);
+        let card = side.card(introduction.client_id);
         Ok((side, card))
     }
 
@@ -301,7 +302,7 @@ impl Request {
         let mut side = Side::new(sockets, self.card.error_mode, &self.settings)?;
         side.listen()?;
         let (control, card) = (self.control.take().expect("a request is answered once"), &self.card);
-        let own = side.card(card.chooses_again, None);
+        let own = side.card(None);
         write(&control, &[&header(own.len(), Status::OK)[..], &own].concat()).await?;
         control.read_exact(&mut [0; HEADER]).await.map_err(gone)?;
         let steps = async {

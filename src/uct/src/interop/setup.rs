@@ -128,13 +128,14 @@ impl Card {
         };
         [true, false].into_iter().find_map(|is_numbered| {
             let address = Address::decode(Form::Meeting { is_numbered }, reader.0)?;
-            Some(Self { endpoint, error_mode, chooses_again: is_numbered, address })
+            // UCX 1.13 never has the numbers, and is alone in writing the first version by default.
+            Some(Self { endpoint, error_mode, chooses_again: is_numbered || byte >> 5 == 0, address })
         })
     }
 
     /// In the first version, which every release reads.
     pub fn encode(&self) -> Vec<u8> {
-        let address = self.address.encode(Form::Meeting { is_numbered: self.chooses_again });
+        let address = self.address.encode(Form::Meeting { is_numbered: true });
         [&self.endpoint.to_le_bytes()[..], &[self.error_mode, 2, 0], &address].concat()
     }
 }
