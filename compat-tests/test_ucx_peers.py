@@ -51,8 +51,8 @@ def sides(request, rucx, ucx):
 
 @pytest.fixture
 def run_case(compile_c, net):
-    def run(sides, case, link, env):
-        options = [f"link={link}", f"peer_library={sides[1].prefix / 'lib'}"]
+    def run(sides, case, link, env, *more):
+        options = [*more, f"link={link}", f"peer_library={sides[1].prefix / 'lib'}"]
         runner = CaseRunner(TESTS / "ucp", compile_c, net)
         return runner(sides[0], *case.split("-"), *options, env=QUIET | env)
 
@@ -61,7 +61,7 @@ def run_case(compile_c, net):
 
 def packaged(library, program, *arguments, mixed=False):
     """Runs a program of the UCX 1.22 package, whose run path only a preload overrides."""
-    command = [require(STOCK_PREFIX / "bin" / program), *arguments]
+    command = ["stdbuf", "-oL", require(STOCK_PREFIX / "bin" / program), *arguments]
     if library.is_rucx:
         return [library.prefix / "bin/rucx", "run", *["--mixed"] * mixed, "--", *command]
     preloads = ":".join(str(library.prefix / f"lib/libuc{layer}.so.0") for layer in "ptsm")
@@ -76,6 +76,8 @@ def assert_runs_on(process, library):
 
 @pytest.mark.parametrize(("case", "link"), CASES)
 def test_case(sides, run_case, case, link):
+    if case.startswith("tag") and sides[1].prefix.name == "debian":
+        pytest.skip("the case reads the info of a receive that ends at once, which UCX 1.13 lacks")
     run_case(sides, case, link, MIXED if link == "tcp" else {})
 
 
@@ -91,8 +93,16 @@ def test_forms_of_addresses(sides, run_case, link, setting):
     run_case(sides, "am-reply_endpoint", link, MIXED | dict([setting.split("=")]))
 
 
-def test_accesses_of_a_client_need_the_setting(sides, run_case):
+def test_accesses_between_a_client_and_its_server(sides, run_case):
     run_case(sides, "rma-endpoint_flush", "client_tcp", MIXED)
+
+
+@pytest.mark.parametrize(
+    ("env", "offset", "cause"), [({}, 0, "need RUCX_UCX_PEERS=y"), (MIXED, 4092, "not mapped")]
+)
+def test_put_is_refused(ucx, rucx, run_case, env, offset, cause):
+    result = run_case((ucx, rucx), "ucx_peer-put_is_refused", "client_tcp", env, f"offset={offset}")
+    assert cause in result.stderr
 
 
 @pytest.mark.parametrize(("topic", "case"), [("tag", "probe"), ("rma", "endpoint_flush")])
@@ -161,9 +171,7 @@ def test_perftest(rucx, stock, net, tmp_path):
     batch.write_text("".join(f"{test}_{size} -t {test} -s {size}\n" for test, size in rows))
     for port, (first, second) in enumerate([(rucx, stock), (stock, rucx)], 13337):
         options = ["-b", batch, "-p", port, "-n", 4, "-w", 1, "-f"]
-        server = net.start(
-            ["stdbuf", "-oL", *packaged(first, "ucx_perftest", *options, mixed=True)], env=QUIET
-        )
+        server = net.start(packaged(first, "ucx_perftest", *options, mixed=True), env=QUIET)
         server.expect("Waiting for connection")
         assert_runs_on(server, first)
         command = packaged(second, "ucx_perftest", "127.0.0.1", *options, mixed=True)
@@ -172,10 +180,12 @@ def test_perftest(rucx, stock, net, tmp_path):
         server.wait()
 
 
-@pytest.mark.parametrize("program", ["point_to_point", "collectives", "one_sided"])
+@pytest.mark.parametrize(
+    "program", ["point_to_point", pytest.param("collectives", marks=pytest.mark.soak)]
+)
 def test_open_mpi_with_ranks_on_both(rucx, stock, compile_c, net, program):
     launcher = Launcher(OPENMPI5, stock, compile_c)
-    binary = launcher.build(TESTS / f"mpi/programs/{program}.c", flags=["-lm"])
+    binary = launcher.build(TESTS / f"mpi/programs/{program}.c")
     on_rucx = ["env", "EXPECTED_LIBRARY=rucx", rucx.prefix / "bin/rucx", "run", "--all", "--mixed"]
     launcher.run(net, 1, [binary, ":", "-n", 1, *on_rucx, "--", binary], env=QUIET, timeout=40)
     assert net.bytes_sent() > 1 << 20

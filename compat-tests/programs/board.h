@@ -55,3 +55,5 @@ bool supervise(const char *name, const struct script *script, const struct model
                double patience);
 
 __attribute__((noreturn)) void run_rank(void);
+/* Goes on as a rank that has been started again on another library. */
+void resume_rank(const struct script *job, const struct model *job_model, int rank, int board_file);

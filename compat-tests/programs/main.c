@@ -60,6 +60,10 @@ int main(int argc, char **argv)
         int refused = load_file(argv[3]);
         CHECKF(!refused, "step %d of the script breaks a rule", refused);
         passed = run("script", atof(argv[2]));
+    } else if (argc == 5 && !strcmp(argv[1], "rank")) {
+        check_mapped_library();
+        CHECK(!load_file(argv[2]));
+        resume_rank(&job, &job_model, atoi(argv[3]), atoi(argv[4]));
     } else if (argc >= 5 && !strcmp(argv[1], "seeds")) {
         for (int i = 4; i < argc; i++) {
             load_seed(argv[3], argv[i]);

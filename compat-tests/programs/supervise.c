@@ -49,7 +49,40 @@ static double seconds(void)
     return time.tv_sec + time.tv_nsec * 1e-9;
 }
 
-static void start_ranks(pid_t *pids, int log)
+/* Starts this rank again on the library in `directory`, with its script and the board as files. */
+static void restart_on(const char *directory, int board_file)
+{
+    char words[3][32];
+    int copy = memfd_create("script", 0);
+    FILE *file = fdopen(copy, "w");
+    CHECK(file);
+    script_write(script, file);
+    fflush(file);
+    snprintf(words[0], sizeof(words[0]), "/proc/self/fd/%d", copy);
+    snprintf(words[1], sizeof(words[1]), "%d", me);
+    snprintf(words[2], sizeof(words[2]), "%d", board_file);
+    setenv("EXPECTED_LIBRARY", strcmp(getenv("EXPECTED_LIBRARY"), "ucx") ? "ucx" : "rucx", 1);
+    setenv("LD_LIBRARY_PATH", directory, 1);
+    CHECK_SYS(execl("/proc/self/exe", "rank", "rank", words[0], words[1], words[2], NULL));
+}
+
+static void take_job(const struct script *job, const struct model *job_model, int board_file)
+{
+    script = job;
+    model = job_model;
+    board = mmap(NULL, sizeof(*board), PROT_READ | PROT_WRITE, MAP_SHARED, board_file, 0);
+    CHECK(board != MAP_FAILED);
+}
+
+void resume_rank(const struct script *job, const struct model *job_model, int rank, int board_file)
+{
+    take_job(job, job_model, board_file);
+    me = rank;
+    run_rank();
+}
+
+/* With $PEER_LIBRARY, the odd ranks run on the library in that directory. */
+static void start_ranks(pid_t *pids, int log, int board_file)
 {
     fflush(NULL);
     for (int rank = 0; rank < script->ranks; rank++) {
@@ -64,6 +97,9 @@ static void start_ranks(pid_t *pids, int log)
             setrlimit(RLIMIT_CORE, &(struct rlimit){0});
             dup2(log, STDOUT_FILENO);
             dup2(log, STDERR_FILENO);
+            if (rank % 2 && getenv("PEER_LIBRARY")) {
+                restart_on(getenv("PEER_LIBRARY"), board_file);
+            }
             run_rank();
         }
     }
@@ -173,13 +209,12 @@ bool supervise(const char *name, const struct script *job, const struct model *j
                double patience)
 {
     pid_t pids[MAX_RANKS];
-    script = job;
-    model = job_model;
-    board = mmap(NULL, sizeof(*board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    int log = memfd_create("log", 0);
-    CHECK(board != MAP_FAILED && log >= 0);
+    int log = memfd_create("log", 0), board_file = memfd_create("board", 0);
+    CHECK(log >= 0 && !ftruncate(board_file, sizeof(*board)));
+    take_job(job, job_model, board_file);
 
-    start_ranks(pids, log);
+    start_ranks(pids, log, board_file);
+    close(board_file);
     const char *result = watch(pids, patience);
     bool passed = !strcmp(result, "ok");
     printf("%s %s %s", name, grade_name(model->grade), result);

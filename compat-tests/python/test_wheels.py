@@ -91,3 +91,22 @@ def test_nixl(library, nixl_site, start, assert_route, transport, progress):
     result = start("nixl_transfer.py", progress, PYTHONPATH=nixl_site, **env).wait(TIMEOUT)
     assert "all transferred" in result.stdout
     assert_route(on_stock=transport)
+
+
+@pytest.mark.rucx_only("its peer runs on UCX")
+@pytest.mark.parametrize("on_rucx", ["initiator", "target"])
+def test_nixl_with_a_ucx_peer(library, nixl_site, net, on_rucx):
+    sites = [nixl_site, next((VENV / "lib").glob("python*/site-packages"))]
+    own, peer = sites if on_rucx == "initiator" else sites[::-1]
+    env = {"PYTHONPATH": own, "RUCX_UCX_PEERS": "y", "UCX_MODULES": "cma"}
+    command = [VENV / "bin/python", PROGRAMS / "nixl_transfer.py", "polling", peer]
+    output = net.run(command, env=env, timeout=TIMEOUT).stdout
+    assert "all transferred" in output
+    assert f"{on_rucx} runs on rucx" in output
+    assert "runs on UCX" in output
+
+
+def test_dask_workers_are_replaced_one_by_one(rucx, net):
+    launcher = [rucx.prefix / "bin/rucx", "run", "--"]
+    command = [require(VENV / "bin/python"), PROGRAMS / "dask_upgrade.py", *launcher]
+    net.start(command, env={"UCXPY_IFNAME": "lo"}).expect("all computed", TIMEOUT)

@@ -3,6 +3,7 @@
 import multiprocessing
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 from nixl_cu12 import nixl_agent, nixl_agent_config
@@ -26,6 +27,8 @@ def start_agent(name, buffers, pipe):
     pipe.send((agent.get_agent_metadata(), regions))
     metadata, remote = pipe.recv()
     agent.add_remote_agent(metadata)
+    is_rucx = "librucx.so" in Path("/proc/self/maps").read_text()
+    print(name, "runs on", "rucx" if is_rucx else "UCX", flush=True)
     return agent, regions, remote
 
 
@@ -74,6 +77,8 @@ def initiator(pipe):
 if __name__ == "__main__":
     ours, theirs = multiprocessing.Pipe()
     peer = multiprocessing.get_context("spawn").Process(target=target, args=[theirs], daemon=True)
+    # The target takes its wheel from any directory that is given.
+    sys.path[:0] = sys.argv[2:]
     peer.start()
     theirs.close()
     initiator(ours)

@@ -114,7 +114,7 @@ impl Worker {
             settings,
             waker: sleeps.then(Waker::new).transpose()?.map(Arc::new),
             sleep_set: OnceLock::new(),
-pager: Arc::default(),
+            pager: Arc::default(),
             mail: Mutex::default(),
             posted: Condvar::new(),
             dialing: Mutex::default(),

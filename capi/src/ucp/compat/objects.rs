@@ -68,7 +68,9 @@ pub unsafe extern "C" fn ucp_rkey_pack(
 ) -> ucs_status_t {
     let _ = context;
     // SAFETY: the handle is live, and the caller passes places for the results.
-    guard("ucp_rkey_pack", || unsafe { give_bytes(&object(memh)?.pack_for_any_peer()?, rkey_buffer_p, size_p) })
+    guard("ucp_rkey_pack", || unsafe {
+        give_bytes(&object(memh)?.pack_for_any_peer()?, rkey_buffer_p, size_p)
+    })
 }
 
 /// Frees bytes from `ucp_rkey_pack`.

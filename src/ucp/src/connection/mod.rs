@@ -128,7 +128,7 @@ impl Net {
             seating: Seating::default(),
             alarm: Alarm::new(async_progress),
             ports: ports.into(),
- door: None,
+            door: None,
             transport: transport.clone(),
             context: context.clone(),
         }

@@ -62,7 +62,11 @@ impl Net {
                 Some(door) => self.open_link(role, of, door.dial(peer)),
                 None => {
                     let ports = self.ports.clone();
-                    self.open_link(role, of, dial::dial(&self.transport, ports, peer, Claim::Newcomer))
+                    self.open_link(
+                        role,
+                        of,
+                        dial::dial(&self.transport, ports, peer, Claim::Newcomer),
+                    )
                 }
             };
             match opened {

@@ -145,7 +145,8 @@ impl Drop for Listener {
 
 impl Listeners {
     pub fn on_request(&mut self, net: &mut Net, cookie: u64, request: cm::Request) {
-        let of_ucx = request.ucx_client_id().map(|client_id| Greeting { token: 0, client_id, peer: None });
+        let of_ucx =
+            request.ucx_client_id().map(|client_id| Greeting { token: 0, client_id, peer: None });
         if let Some(greeting) = of_ucx.or_else(|| Greeting::decode(&request.greeting)) {
             let request =
                 ConnRequest { client: request.remote, greeting, request: Some(request).into() };
@@ -223,7 +224,11 @@ impl Worker {
         });
         let sockets = [client.local, server];
         let connect = async move {
-            let dial = client.finish([greeting, without_rdma], Introduction { peer_errors, client_id }, &settings);
+            let dial = client.finish(
+                [greeting, without_rdma],
+                Introduction { peer_errors, client_id },
+                &settings,
+            );
             let result = dial::patiently(settings.connect_timeout, server, dial).await;
             result.map_err(|error| {
                 error.status().because(format_args!("cannot reach the server at {server}: {error}"))

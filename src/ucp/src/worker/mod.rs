@@ -165,7 +165,7 @@ impl Worker {
         }
         let transport = uct::Worker::new(settings, context.features.wakeup)?;
         let mut ifaces = Self::add_resource_ifaces(resources, &transport)?;
-let door = transport.settings.ucx_peers.then(|| ifaces.admit_ucx(resources, &context.md));
+        let door = transport.settings.ucx_peers.then(|| ifaces.admit_ucx(resources, &context.md));
         let user_data = std::ptr::with_exposed_provenance_mut::<c_void>(params.user_data);
         let wakeup = transport
             .waker
@@ -173,9 +173,9 @@ let door = transport.settings.ucx_peers.then(|| ifaces.admit_ucx(resources, &con
             .map(|waker| Wakeup::new(waker, &ifaces, params.event_set, user_data))
             .transpose()?;
         wakeup.iter().for_each(|it| _ = transport.sleep_set.set(it.epoll.clone()));
-let async_progress = params.async_progress && transport.settings.async_progress;
+        let async_progress = params.async_progress && transport.settings.async_progress;
         let mut state = State::new(context, &transport, ifaces, (alignment, async_progress));
-state.net.door = door;
+        state.net.door = door;
         let worker = Box::new(Self {
             state: Exclusive::new(state, params.multi),
             features: context.features,
@@ -243,7 +243,8 @@ state.net.door = door;
     /// Reads a peer's address, which may be one of UCX's if the settings allow that.
     pub fn read_address<'a>(&self, prefix: impl Fn(usize) -> Option<&'a [u8]>) -> Result<Address> {
         Address::unpack(&prefix).or_else(|error| {
-            let is_ucx = self.transport.settings.ucx_peers && interop::native_part(&prefix).is_none();
+            let is_ucx =
+                self.transport.settings.ucx_peers && interop::native_part(&prefix).is_none();
             is_ucx.then(|| interop::read_peer(&prefix)).flatten().map(Address).ok_or(error)
         })
     }

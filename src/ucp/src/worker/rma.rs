@@ -50,7 +50,8 @@ impl Endpoint {
     /// Reads a key for this endpoint. A worker that must outlive its peers attaches nothing.
     pub fn unpack_key<'a>(&self, prefix: impl Fn(usize) -> Option<&'a [u8]>) -> Result<RemoteKey> {
         let md = &self.worker().context.md;
-        let mut key = RemoteKey::of_ucx(md, &prefix).map_or_else(|| RemoteKey::unpack(md, &prefix), Ok)?;
+        let mut key =
+            RemoteKey::of_ucx(md, &prefix).map_or_else(|| RemoteKey::unpack(md, &prefix), Ok)?;
         key.acts_as_message = self.acts_as_socket();
         let distrusts_peers = self.worker().with(|State { net, .. }| {
             net.links

@@ -6,7 +6,10 @@
 use std::{
     ffi::c_void,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd},
-    sync::{Arc, atomic::{AtomicBool, AtomicU32, Ordering::*}},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU32, Ordering::*},
+    },
     time::{Duration, Instant},
 };
 

@@ -44,7 +44,9 @@ pub(super) enum Form {
     Wireup,
     /// Between a client and its server. It has resource numbers from UCX 1.14 on, unless
     /// `UCX_CM_USE_ALL_DEVICES=n`. What rucx writes can be read either way.
-    Meeting { is_numbered: bool },
+    Meeting {
+        is_numbered: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,7 +98,8 @@ impl Network {
             let digits = text.trim().split('-').nth(index).unwrap_or_default();
             u64::from_str_radix(digits, 16).unwrap_or(0)
         };
-        let boot = (group(0) | group(1) << 32 | group(2) << 48) ^ (group(3) | group(4).swap_bytes());
+        let boot =
+            (group(0) | group(1) << 32 | group(2) << 48) ^ (group(3) | group(4).swap_bytes());
         let system = boot & !Self::IN_NAMESPACE;
         match fs::metadata("/proc/self/ns/net").map_or(Self::FIRST, |it| it.ino() as u32) {
             Self::FIRST => Self { system, namespace: 0 },
@@ -219,7 +222,10 @@ impl<'a, F: Fn(usize) -> Option<&'a [u8]>> Cursor<F> {
 
 impl Address {
     /// The address and its length. `prefix(n)` gives the first `n` bytes.
-    pub fn read<'a>(form: Form, prefix: impl Fn(usize) -> Option<&'a [u8]>) -> Option<(Self, usize)> {
+    pub fn read<'a>(
+        form: Form,
+        prefix: impl Fn(usize) -> Option<&'a [u8]>,
+    ) -> Option<(Self, usize)> {
         let mut cursor = Cursor { prefix, at: 0, is_second_version: false };
         let (first, is_meeting) = (cursor.byte()?, matches!(form, Form::Meeting { .. }));
         let flags = match first & 0xf {
@@ -234,7 +240,8 @@ impl Address {
             let length = cursor.byte()?;
             cursor.bytes(length.into())?;
         }
-        let (mut address, mut turns) = (Self { uuid, client_id, entries: Vec::new() }, 0..2 * MAX_ENTRIES);
+        let (mut address, mut turns) =
+            (Self { uuid, client_id, entries: Vec::new() }, 0..2 * MAX_ENTRIES);
         if cursor.byte()? == NO_DEVICES {
             return Some((address, cursor.at));
         }
@@ -244,7 +251,8 @@ impl Address {
             let (domain_flags, _) = cursor.flags_and_number(0x7f)?;
             let (flags, length) = cursor.flags_and_number(0x1f)?;
             cursor.bytes((flags & (HAS_PATHS | HAS_SYSTEM_DEVICE)).count_ones() as usize)?;
-            let (device, mut is_done) = (cursor.bytes(length)?, domain_flags & HAS_NO_TRANSPORT != 0);
+            let (device, mut is_done) =
+                (cursor.bytes(length)?, domain_flags & HAS_NO_TRANSPORT != 0);
             while !is_done {
                 turns.next()?;
                 is_done = cursor.transport(form, device, &mut address.entries)?;
@@ -264,7 +272,8 @@ impl Address {
     /// In the first version, and with no release number. UCX then uses no protocol newer than 1.13's.
     pub fn encode(&self, form: Form) -> Vec<u8> {
         let flag = |word: Option<u64>, flag| if word.is_some() { flag } else { 0 };
-        let mut bytes = vec![(flag(self.uuid, HAS_UUID) | flag(self.client_id, HAS_CLIENT_ID)) << 4];
+        let mut bytes =
+            vec![(flag(self.uuid, HAS_UUID) | flag(self.client_id, HAS_CLIENT_ID)) << 4];
         bytes.extend([self.uuid, self.client_id].into_iter().flatten().flat_map(u64::to_le_bytes));
         bytes.extend(self.entries.is_empty().then_some(NO_DEVICES));
         let last = |index: usize, count: usize| if index + 1 == count { LAST } else { 0 };
@@ -289,7 +298,9 @@ impl Address {
             bytes.extend(port.to_be_bytes());
             for (index, Lane { number, key }) in lanes.iter().enumerate() {
                 let number = number | last(index, lanes.len());
-                bytes.extend([&[10][..], &port.to_be_bytes(), &key.to_le_bytes(), &[number]].concat());
+                bytes.extend(
+                    [&[10][..], &port.to_be_bytes(), &key.to_le_bytes(), &[number]].concat(),
+                );
             }
         }
         bytes

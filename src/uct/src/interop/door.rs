@@ -24,7 +24,9 @@ use super::{
     meeting::read_opening,
     setup::{Opening, event},
 };
-use crate::{Connection, Notice, Peer, Purpose, Worker, acceptor, cm, md::Md, registry::Resource, tcp};
+use crate::{
+    Connection, Notice, Peer, Purpose, Worker, acceptor, cm, md::Md, registry::Resource, tcp,
+};
 
 /// An address lists no more devices.
 const MAX_DEVICES: usize = 16;
@@ -51,7 +53,12 @@ async fn greet(worker: Arc<Worker>, socket: Socket) -> Option<()> {
 impl Door {
     pub(crate) fn new(worker: &Arc<Worker>, resources: &[Resource], md: &Arc<Md>) -> Arc<Self> {
         let interfaces = cm::interfaces(resources).into();
-        Arc::new(Self { worker: worker.clone(), md: md.clone(), interfaces, open: Mutex::default() })
+        Arc::new(Self {
+            worker: worker.clone(),
+            md: md.clone(),
+            interfaces,
+            open: Mutex::default(),
+        })
     }
 
     /// The port listens from the first call on.
@@ -93,7 +100,8 @@ impl Door {
 
     /// The sockets at which the peer may be, likeliest first. Fails if there is none.
     pub fn routes(&self, peer: &Peer) -> Result<Vec<SocketAddr>> {
-        let (entries, network) = (Address::of_peer(peer).unwrap_or_default().entries, Network::own());
+        let (entries, network) =
+            (Address::of_peer(peer).unwrap_or_default().entries, Network::own());
         let own = || self.interfaces.iter();
         let rank = |entry: &Entry| {
             let ip = entry.device.ip()?;
@@ -132,7 +140,8 @@ impl Door {
                 Err(error) => reasons.push(format!("{route}: {error}")),
             }
         }
-        Err(Status::UNREACHABLE.because(format_args!("cannot reach {peer}; {}", reasons.join("; "))))
+        Err(Status::UNREACHABLE
+            .because(format_args!("cannot reach {peer}; {}", reasons.join("; "))))
     }
 
     async fn open_socket(&self, route: SocketAddr, port: u16) -> Result<Socket> {
@@ -140,12 +149,15 @@ impl Door {
         tcp::stream::connect(&socket, route, self.worker.settings.connect_timeout).await?;
         // UCX would merge it with a socket of its own that has the same count. None gets this high.
         let name = host::random_u64()? >> 2 | 1 << 62;
-        let opening = Opening { is_lane: false, name, interface: (local(&socket)?.ip(), port).into() };
+        let opening =
+            Opening { is_lane: false, name, interface: (local(&socket)?.ip(), port).into() };
         let written = socket.write_all(&opening.encode(), &[]).await;
         written.map(|()| socket).map_err(|error| Error::os("greeting UCX", error))
     }
 }
 
 fn local(socket: &Socket) -> Result<SocketAddr> {
-    getsockname(socket).and_then(SocketAddr::try_from).map_err(|error| Error::os("connecting", error))
+    getsockname(socket)
+        .and_then(SocketAddr::try_from)
+        .map_err(|error| Error::os("connecting", error))
 }

@@ -110,21 +110,74 @@ pub(super) struct Active<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Frame<'a> {
     Wireup(&'a [u8]),
-    Tag { tag: u64, request: Option<u64>, whole: Option<Whole>, data: &'a [u8] },
-    Active { active: Active<'a>, whole: Option<Whole>, data: &'a [u8] },
+    Tag {
+        tag: u64,
+        request: Option<u64>,
+        whole: Option<Whole>,
+        data: &'a [u8],
+    },
+    Active {
+        active: Active<'a>,
+        whole: Option<Whole>,
+        data: &'a [u8],
+    },
     /// The next bytes of either.
-    Middle { name: u64, offset: u64, data: &'a [u8] },
-    TagRts { tag: u64, request: u64, length: usize },
-    ActiveRts { active: Active<'a>, request: u64, length: usize },
-    Rtr { request: u64, sink: u64, length: u64, offset: u64 },
+    Middle {
+        name: u64,
+        offset: u64,
+        data: &'a [u8],
+    },
+    TagRts {
+        tag: u64,
+        request: u64,
+        length: usize,
+    },
+    ActiveRts {
+        active: Active<'a>,
+        request: u64,
+        length: usize,
+    },
+    Rtr {
+        request: u64,
+        sink: u64,
+        length: u64,
+        offset: u64,
+    },
     /// Ends a synchronous or an announced send.
-    Answer { request: u64, status: ucs::Status },
-    Data { is_get: bool, request: u64, offset: u64, data: &'a [u8] },
-    Stream { endpoint: u64, data: &'a [u8] },
-    Put { address: u64, endpoint: u64, data: &'a [u8] },
-    Get { address: u64, length: usize, request: u64 },
-    Atomic { address: u64, endpoint: u64, request: Option<u64>, atomic: Atomic },
-    AtomicReply { request: u64, value: u64 },
+    Answer {
+        request: u64,
+        status: ucs::Status,
+    },
+    Data {
+        is_get: bool,
+        request: u64,
+        offset: u64,
+        data: &'a [u8],
+    },
+    Stream {
+        endpoint: u64,
+        data: &'a [u8],
+    },
+    Put {
+        address: u64,
+        endpoint: u64,
+        data: &'a [u8],
+    },
+    Get {
+        address: u64,
+        length: usize,
+        request: u64,
+    },
+    Atomic {
+        address: u64,
+        endpoint: u64,
+        request: Option<u64>,
+        atomic: Atomic,
+    },
+    AtomicReply {
+        request: u64,
+        value: u64,
+    },
     /// One put's frame, or one atomic that fetches nothing, has been carried out.
     Completion,
     Connection(u32),
@@ -144,7 +197,8 @@ fn half(reader: &mut Reader<'_>) -> Option<u32> {
 
 /// An atomic's value of 4 or 8 bytes.
 fn value(bytes: &[u8]) -> Option<u64> {
-    matches!(bytes.len(), 4 | 8).then(|| bytes.iter().rfold(0, |word, it| word << 8 | u64::from(*it)))
+    matches!(bytes.len(), 4 | 8)
+        .then(|| bytes.iter().rfold(0, |word, it| word << 8 | u64::from(*it)))
 }
 
 /// Takes `length` bytes off the end.
@@ -188,7 +242,9 @@ impl<'a> Frame<'a> {
                 }
                 Self::Tag { tag, request, whole, data: reader.0 }
             }
-            TAG_MIDDLE => Self::Middle { name: reader.u64()?, offset: reader.u64()?, data: reader.0 },
+            TAG_MIDDLE => {
+                Self::Middle { name: reader.u64()?, offset: reader.u64()?, data: reader.0 }
+            }
             AM | AM_WITH_REPLY | AM_FIRST => {
                 let (mut word, mut endpoint, mut whole) = (reader.u64()?, None, None);
                 if kind == AM_WITH_REPLY {
@@ -198,17 +254,27 @@ impl<'a> Frame<'a> {
                     let name = end.u64()?;
                     (endpoint, whole) = (end.u64(), Some(Whole { name, length: length(end)? }));
                 }
-                Self::Active { active: Active::read(word, endpoint, reader)?, whole, data: reader.0 }
+                Self::Active {
+                    active: Active::read(word, endpoint, reader)?,
+                    whole,
+                    data: reader.0,
+                }
             }
-            AM_MIDDLE => {
-                Self::Middle { offset: reader.u64()?, name: footer(reader, 16)?.u64()?, data: reader.0 }
-            }
+            AM_MIDDLE => Self::Middle {
+                offset: reader.u64()?,
+                name: footer(reader, 16)?.u64()?,
+                data: reader.0,
+            },
             RTS => {
                 let (word, endpoint, request) = (reader.u64()?, reader.u64(), reader.u64()?);
                 let length = reader.u64().and(length(reader))?;
                 match reader.u8()? {
                     0 => Self::TagRts { tag: word, request, length },
-                    1 => Self::ActiveRts { active: Active::read(word, endpoint, reader)?, request, length },
+                    1 => Self::ActiveRts {
+                        active: Active::read(word, endpoint, reader)?,
+                        request,
+                        length,
+                    },
                     _ => return None,
                 }
             }
@@ -219,14 +285,17 @@ impl<'a> Frame<'a> {
                 offset: reader.u64()?,
             },
             SYNC_ACK => Self::Answer { request: reader.u64()?, status: ucs::Status::OK },
-            ATS => Self::Answer { request: reader.u64()?, status: status_from(reader.u8()?.into()) },
+            ATS => {
+                Self::Answer { request: reader.u64()?, status: status_from(reader.u8()?.into()) }
+            }
             DATA | GET_REPLY => {
                 let (request, offset) = (reader.u64()?, reader.u64()?);
                 Self::Data { is_get: kind == GET_REPLY, request, offset, data: reader.0 }
             }
             STREAM => Self::Stream { endpoint: reader.u64()?, data: reader.0 },
             PUT => {
-                let (address, endpoint, _memory_type) = (reader.u64()?, reader.u64()?, half(reader)?);
+                let (address, endpoint, _memory_type) =
+                    (reader.u64()?, reader.u64()?, half(reader)?);
                 Self::Put { address, endpoint, data: reader.0 }
             }
             GET => Self::Get {
@@ -236,17 +305,26 @@ impl<'a> Frame<'a> {
             },
             ATOMIC => {
                 let (address, endpoint, request) = (reader.u64()?, reader.u64()?, reader.u64()?);
-                let (width, op) = (reader.u8()?.into(), *ATOMIC_OPS.get(usize::from(reader.u8()?))?);
+                let (width, op) =
+                    (reader.u8()?.into(), *ATOMIC_OPS.get(usize::from(reader.u8()?))?);
                 let operand = value(reader.bytes(width)?)?;
-                let swap = if op == AtomicOp::CompareSwap { value(reader.bytes(width)?)? } else { 0 };
+                let swap =
+                    if op == AtomicOp::CompareSwap { value(reader.bytes(width)?)? } else { 0 };
                 let atomic = Atomic { op, wide: width == 8, operand, swap };
-                Self::Atomic { address, endpoint, request: Some(request).filter(|it| *it != 0), atomic }
+                Self::Atomic {
+                    address,
+                    endpoint,
+                    request: Some(request).filter(|it| *it != 0),
+                    atomic,
+                }
             }
             ATOMIC_REPLY => Self::AtomicReply { request: reader.u64()?, value: value(reader.0)? },
             COMPLETION => Self::Completion,
             CONNECTION => Self::Connection(half(reader)?),
             // With any other length it would be a write, which rucx's addresses do not offer.
-            PING => Self::Ping(reader.u64().and(reader.u64()).filter(|it| *it == 0).and(half(reader))?),
+            PING => {
+                Self::Ping(reader.u64().and(reader.u64()).filter(|it| *it == 0).and(half(reader))?)
+            }
             PONG => Self::Pong(half(reader)?),
             KEEPALIVE => Self::Keepalive,
             _ => return None,

@@ -37,8 +37,14 @@ mod tests {
     use super::{super::address::*, *};
 
     fn address() -> Address {
-        let entry = |ip: &str, lanes| Entry { device: Device::own(ip.parse().unwrap()), port: 258, lanes, megabits: 0 };
-        let entries = vec![entry("127.0.0.1", vec![]), entry("fd77::1", vec![Lane { number: 1, key: 9 }])];
+        let entry = |ip: &str, lanes| Entry {
+            device: Device::own(ip.parse().unwrap()),
+            port: 258,
+            lanes,
+            megabits: 0,
+        };
+        let entries =
+            vec![entry("127.0.0.1", vec![]), entry("fd77::1", vec![Lane { number: 1, key: 9 }])];
         Address { uuid: Some(7), client_id: Some(MARK), entries }
     }
 

@@ -1,14 +1,7 @@
 //! The transport that UCP sees. It reads and writes its sockets through a TCP interface of its own,
 //! which is made with the first of them.
 
-use std::{
-    cell::RefCell,
-    net::SocketAddr,
-    ops::Range,
-    os::fd::BorrowedFd,
-    rc::Rc,
-    sync::Arc,
-};
+use std::{cell::RefCell, net::SocketAddr, ops::Range, os::fd::BorrowedFd, rc::Rc, sync::Arc};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use ucs::{Error, Key, Result, Room, Status};
@@ -33,7 +26,12 @@ const QUIET_FRAMES: u32 = 64;
 /// A peer of UCX's on its way to the worker.
 pub enum Arrival {
     /// A client or server whose wire-up is over, with the id of its endpoint.
-    Met { control: tcp::Connection, lanes: Vec<tcp::Connection>, spares: Vec<tcp::Connection>, endpoint: u64 },
+    Met {
+        control: tcp::Connection,
+        lanes: Vec<tcp::Connection>,
+        spares: Vec<tcp::Connection>,
+        endpoint: u64,
+    },
     /// A socket from the worker that listens at `interface`.
     Nameless { socket: tcp::Connection, interface: SocketAddr },
     /// A socket to the worker with this id.
@@ -81,7 +79,9 @@ impl<D: Destinations> Destinations for Places<'_, D> {
     fn fill<T>(&mut self, channel: u64, read: impl FnOnce(Room<'_>) -> T) -> T {
         let Sessions { all, channels, .. } = &mut *self.0.borrow_mut();
         match channels.get_mut(Key::from_bits(channel)) {
-            Some(Channel { partial: Some((_, bytes, filled)), .. }) => read((&mut bytes[*filled..]).into()),
+            Some(Channel { partial: Some((_, bytes, filled)), .. }) => {
+                read((&mut bytes[*filled..]).into())
+            }
             channel => match channel.and_then(|it| all.get(it.session)?.cookie) {
                 Some(cookie) => self.1.fill(cookie, read),
                 None => read(Room::EMPTY),
@@ -100,11 +100,19 @@ impl Running {
     fn new(worker: &Arc<Worker>, door: Option<Arc<Door>>) -> Result<Box<Self>> {
         let (sockets, mut added) = (TcpIface::new(worker)?, Ok(()));
         if let Some(set) = worker.sleep_set.get() {
-            sockets.with_event_fd(&mut |fd| added = epoll::add(set, fd, EventData::new_u64(0), EventFlags::IN));
+            sockets.with_event_fd(&mut |fd| {
+                added = epoll::add(set, fd, EventData::new_u64(0), EventFlags::IN)
+            });
         }
         added.map_err(|error| Error::os("polling a connection", error))?;
         let sessions = Rc::new(Sessions::new(worker, door).into());
-        Ok(Box::new(Self { sessions, sockets, head: Vec::new(), collected: Vec::new(), next: None }))
+        Ok(Box::new(Self {
+            sessions,
+            sockets,
+            head: Vec::new(),
+            collected: Vec::new(),
+            next: None,
+        }))
     }
 
     fn add(
@@ -124,7 +132,9 @@ impl Running {
         let sessions = &mut *self.sessions.borrow_mut();
         loop {
             let key = *sessions.due.front()?;
-            if let Some(session @ &mut Session { cookie: Some(cookie), .. }) = sessions.all.get_mut(key) {
+            if let Some(session @ &mut Session { cookie: Some(cookie), .. }) =
+                sessions.all.get_mut(key)
+            {
                 // A peer that has closed its endpoint has had all that it acknowledged.
                 let has_all = session.messages.ended == session.messages.begun;
                 if session.is_over() && std::mem::take(&mut session.peer_has_closed) && has_all {
@@ -151,7 +161,9 @@ impl Running {
         let event = sockets.poll(&mut Places(sessions, destinations))?;
         let sessions = &mut *sessions.borrow_mut();
         let (channel, data, placed, start) = match event {
-            Event::Message { cookie, id, data, remaining } => (cookie, data, 0, Some((id, remaining))),
+            Event::Message { cookie, id, data, remaining } => {
+                (cookie, data, 0, Some((id, remaining)))
+            }
             Event::Data { cookie, data } => (cookie, data, 0, None),
             Event::Placed { cookie, length } => (cookie, &[][..], length, None),
             Event::Lost { cookie, status } => {
@@ -180,7 +192,9 @@ impl Running {
             (None, Some((_, bytes, filled))) => {
                 bytes[*filled..][..data.len()].copy_from_slice(data);
                 *filled += data.len() + placed;
-                let Some((kind, bytes, _)) = partial.take_if(|it| it.2 == it.1.len()) else { return Some(None) };
+                let Some((kind, bytes, _)) = partial.take_if(|it| it.2 == it.1.len()) else {
+                    return Some(None);
+                };
                 (*collected, is_collected) = (bytes, true);
                 (kind, &collected[..], 0)
             }
@@ -204,7 +218,9 @@ impl Running {
         Some(delivery.and_then(|Delivery { cookie, start, piece }| {
             let range = range_in(base, piece);
             *next = (!piece.is_empty()).then_some(Step::Piece { cookie, is_collected, range });
-            start.map(|(id, remaining)| Step::Start { cookie, id, remaining }).or_else(|| next.take())
+            start
+                .map(|(id, remaining)| Step::Start { cookie, id, remaining })
+                .or_else(|| next.take())
         }))
     }
 
@@ -250,7 +266,8 @@ impl Iface for UcxIface {
         let (key, sockets, interface) = match *arrival {
             Arrival::Met { control, lanes, spares, endpoint } => {
                 let lanes = lanes.into_iter().map(|it| (it, Use::Frames));
-                let others = spares.into_iter().map(|it| (it, Use::Spare)).chain([(control, Use::Control)]);
+                let others =
+                    spares.into_iter().map(|it| (it, Use::Spare)).chain([(control, Use::Control)]);
                 (open(Who::Endpoint(endpoint)), lanes.chain(others).collect(), None)
             }
             Arrival::Nameless { socket, interface } => {
@@ -297,7 +314,9 @@ impl Iface for UcxIface {
     fn poll(&mut self, destinations: &mut impl Destinations) -> Option<Event<'_>> {
         let running = self.running.as_mut()?;
         Some(match running.step(destinations)? {
-            Step::Start { cookie, id, remaining } => Event::Message { cookie, id, data: &running.head, remaining },
+            Step::Start { cookie, id, remaining } => {
+                Event::Message { cookie, id, data: &running.head, remaining }
+            }
             Step::Piece { cookie, is_collected, range } => {
                 let bytes = if is_collected { &running.collected } else { running.sockets.input() };
                 Event::Data { cookie, data: &bytes[range] }
@@ -349,11 +368,18 @@ impl Ep for UcxEp {
             reach = socket.caps().reach;
             Ok(())
         });
-        Caps { reach, fragment: FRAGMENT, ..Caps::network(crate::Delivery::Kernel, Rousing::Impossible) }
+        Caps {
+            reach,
+            fragment: FRAGMENT,
+            ..Caps::network(crate::Delivery::Kernel, Rousing::Impossible)
+        }
     }
 
     fn parts(&self) -> Vec<Part<'_>> {
-        vec![(&tcp::TCP, Box::new(|device| device.has_ip(self.on_sender(TcpEp::local_ip).flatten())))]
+        vec![(
+            &tcp::TCP,
+            Box::new(|device| device.has_ip(self.on_sender(TcpEp::local_ip).flatten())),
+        )]
     }
 
     #[inline(always)]
@@ -385,7 +411,9 @@ impl Ep for UcxEp {
 
     /// A send that waits for the peer's wire-up, or for its end, is woken by what comes.
     fn arm(&self) -> bool {
-        let waits = |it: &mut Session| it.end.is_some() || it.awaited.is_some_and(|n| it.endpoint(n).is_none());
+        let waits = |it: &mut Session| {
+            it.end.is_some() || it.awaited.is_some_and(|n| it.endpoint(n).is_none())
+        };
         self.on_session(waits) || self.on_sender(TcpEp::arm).unwrap_or(true)
     }
 

@@ -104,7 +104,10 @@ impl Session {
     /// Whether a frame that starts so can be passed on before its end has come. A nameless channel may
     /// move to another session at any time, and so never streams.
     pub fn may_stream(&self, channel: ChannelKey, kind: u8, start: &[u8]) -> bool {
-        match Some(kind).filter(|it| Frame::has_no_footer(*it)).and_then(|it| Frame::decode(it, start)) {
+        match Some(kind)
+            .filter(|it| Frame::has_no_footer(*it))
+            .and_then(|it| Frame::decode(it, start))
+        {
             Some(Frame::Middle { name, .. }) => self.is_streaming(channel, name),
             Some(_) => self.is_idle() && self.who != Who::Nameless,
             None => false,
@@ -140,7 +143,9 @@ impl Session {
 
     fn check_held(&self) -> Result<(), Fault> {
         let first = self.letters.front().map_or(0, |it| it.bytes.len());
-        (self.held - first <= MAX_HELD).then_some(()).ok_or("too much waits behind an unfinished message")
+        (self.held - first <= MAX_HELD)
+            .then_some(())
+            .ok_or("too much waits behind an unfinished message")
     }
 
     fn begin<'a>(
@@ -181,7 +186,9 @@ impl Session {
             return Ok(self.cookie.map(|cookie| Delivery { cookie, start: None, piece: data }));
         }
         // UCX finishes one message of an endpoint before it begins the next, so the search is short.
-        let is_meant = |it: &&mut Letter| it.rest.is_some_and(|(of, it)| (of, it.whole.name) == (channel, name));
+        let is_meant = |it: &&mut Letter| {
+            it.rest.is_some_and(|(of, it)| (of, it.whole.name) == (channel, name))
+        };
         let letter = self.letters.iter_mut().rev().take(1 << 16).find(is_meant).ok_or(DAMAGED)?;
         letter.rest.iter_mut().try_for_each(|(_, it)| it.advance(offset, data.len()))?;
         letter.rest.take_if(|(_, it)| it.is_complete());
@@ -193,7 +200,9 @@ impl Session {
     /// Gives the name under which UCP is to know the operation.
     fn ask(&mut self, asked: Asked) -> Result<u64, Fault> {
         let is_known = self.who != Who::Nameless && self.asked.len() < MAX_ASKED;
-        is_known.then(|| self.asked.insert(asked).bits()).ok_or("it asks before its wire-up, or too much")
+        is_known
+            .then(|| self.asked.insert(asked).bits())
+            .ok_or("it asks before its wire-up, or too much")
     }
 
     /// The number of the endpoint that a frame names, which the peer must have wired up.
@@ -209,7 +218,9 @@ impl Session {
 
     fn note_writer(&mut self, endpoint: u64) -> Result<(), Fault> {
         let (_, theirs) = self.number(endpoint)?;
-        (self.writers.len() < MAX_ASKED).then(|| self.writers.push_back(theirs)).ok_or("it asks too much")
+        (self.writers.len() < MAX_ASKED)
+            .then(|| self.writers.push_back(theirs))
+            .ok_or("it asks too much")
     }
 
     /// One frame with a write, or one read, has ended at the peer.
@@ -233,7 +244,9 @@ impl Sessions {
         let last = self.last_region.take().filter(|it| it.admits(address, length, rights));
         self.last_region = last.or_else(|| door.md.find_admitting(address, length, rights));
         let region = self.last_region.as_ref();
-        region.map(|it| it.key).ok_or("it accessed memory that is not mapped with the rights for that")
+        region
+            .map(|it| it.key)
+            .ok_or("it accessed memory that is not mapped with the rights for that")
     }
 
     /// Takes a frame, which is whole unless it [may stream](Session::may_stream). The start of any
@@ -244,14 +257,17 @@ impl Sessions {
         (kind, body, unread): (u8, &'a [u8], usize),
         head: &mut Vec<u8>,
     ) -> Result<Option<Delivery<'a>>, Fault> {
-        let frame = Frame::decode(kind, body).ok_or("it sent a frame that is damaged or unknown")?;
+        let frame =
+            Frame::decode(kind, body).ok_or("it sent a frame that is damaged or unknown")?;
         let key = self.channels.get(channel).map_or(Key::NONE, |it| it.session);
         let region = match frame {
             Frame::Put { address, data, .. } => self.region(address, data.len(), Rights::WRITE)?,
             Frame::Get { address, length, .. } => self.region(address, length, Rights::READ)?,
-            Frame::Atomic { address, request, atomic, .. } => {
-                self.region(address, atomic.width(), Rights { read: request.is_some(), write: true })?
-            }
+            Frame::Atomic { address, request, atomic, .. } => self.region(
+                address,
+                atomic.width(),
+                Rights { read: request.is_some(), write: true },
+            )?,
             _ => 0,
         };
         let Some(session) = self.all.get_mut(key) else { return Ok(None) };
@@ -289,7 +305,8 @@ impl Sessions {
                 // UCX 1.13 gives no length for a buffer that is not contiguous.
                 let is_whole = |it: &usize| offset == 0 && [0, *it as u64].contains(&length);
                 let left = session.announced.remove(&op).filter(is_whole);
-                let left = left.ok_or("it asked for something other than one whole announced message")?;
+                let left =
+                    left.ok_or("it asked for something other than one whole announced message")?;
                 let sink = session.ask(Asked::Sink { request: sink, op, left })?;
                 session.transfers.begun += 1;
                 incoming = Some(plain(Message::Rtr { op, sink, how: 0 }, &[]));
@@ -301,7 +318,10 @@ impl Sessions {
             Frame::Data { is_get, request, offset, data } => {
                 let sink = op_of(request);
                 if is_get {
-                    let left = session.reads.remove(&sink).and_then(|it| it.checked_sub(data.len() + unread));
+                    let left = session
+                        .reads
+                        .remove(&sink)
+                        .and_then(|it| it.checked_sub(data.len() + unread));
                     match left.ok_or("it answered a get that was not made")? {
                         0 => ends_access = true,
                         left => _ = session.reads.insert(sink, left),
@@ -310,7 +330,10 @@ impl Sessions {
                 incoming = Some(plain(Message::Data { sink, offset }, data));
             }
             Frame::Stream { endpoint, data } => {
-                incoming = Some(plain(Message::Stream { endpoint: session.number(endpoint)?.0.into() }, data))
+                incoming = Some(plain(
+                    Message::Stream { endpoint: session.number(endpoint)?.0.into() },
+                    data,
+                ))
             }
             Frame::Put { address, endpoint, data } => {
                 session.note_writer(endpoint)?;
@@ -318,31 +341,39 @@ impl Sessions {
             }
             Frame::Get { address, length, request } => {
                 let op = session.ask(Asked::Get { request, left: length })?;
-                incoming = Some(plain(Message::Get { region, address, length: length as u64, op }, &[]));
+                incoming =
+                    Some(plain(Message::Get { region, address, length: length as u64, op }, &[]));
             }
             Frame::Atomic { address, endpoint, request, atomic } => {
                 let op = match request {
-                    Some(request) => session.ask(Asked::Atomic { request, width: atomic.width() })?,
+                    Some(request) => {
+                        session.ask(Asked::Atomic { request, width: atomic.width() })?
+                    }
                     None => session.note_writer(endpoint).map(|()| NONE)?,
                 };
                 let (kind, operand, swap) = (atomic.kind(), atomic.operand, atomic.swap);
-                incoming = Some(plain(Message::Atomic { region, address, kind, operand, swap, op }, &[]));
+                incoming =
+                    Some(plain(Message::Atomic { region, address, kind, operand, swap, op }, &[]));
             }
             Frame::Completion | Frame::AtomicReply { request: POSTED, .. } => {
                 ends_access = true;
                 if session.writes.pop_front().ok_or("it reported a write that was not made")? {
                     session.applied += 1;
-                    incoming = Some(plain(Message::Applied { writes: session.applied, status: 0 }, &[]));
+                    incoming =
+                        Some(plain(Message::Applied { writes: session.applied, status: 0 }, &[]));
                 }
             }
             Frame::AtomicReply { request, value } => {
                 let op = op_of(request);
                 session.reads.remove(&op).ok_or("it answered an atomic that was not made")?;
-                (ends_access, incoming) = (true, Some(plain(Message::Ats { op, status: 0, value }, &[])));
+                (ends_access, incoming) =
+                    (true, Some(plain(Message::Ats { op, status: 0, value }, &[])));
             }
             Frame::Wireup(body) => return self.on_wireup(channel, body).map(|()| None),
             Frame::Ping(number) => {
-                return self.tell(channel, &Head::new(kind::PONG).half(number).with(&[])).map(|()| None);
+                return self
+                    .tell(channel, &Head::new(kind::PONG).half(number).with(&[]))
+                    .map(|()| None);
             }
             Frame::Pong(number) => return self.on_pong(key, number).map(|()| None),
             Frame::Connection(event::FINISHED) => {
@@ -383,15 +414,21 @@ impl Sessions {
                 Then::AnswerAfterTransfers(op) if is_sending => {
                     session.after_transfers.push_back((session.transfers.begun, Then::Answer(op)))
                 }
-                Then::HangUp if is_sending => session.after_transfers.push_back((session.transfers.begun, then)),
+                Then::HangUp if is_sending => {
+                    session.after_transfers.push_back((session.transfers.begun, then))
+                }
                 Then::AnswerAfterTransfers(op) if messages < session.messages.begun => {
                     self.ping(key, Then::Answer(op))?
                 }
                 Then::HangUp if messages < session.messages.begun => self.ping(key, then)?,
-                Then::Answer(op) | Then::AnswerAfterTransfers(op) => self.post(key, Message::ats(op, Status::OK)),
+                Then::Answer(op) | Then::AnswerAfterTransfers(op) => {
+                    self.post(key, Message::ats(op, Status::OK))
+                }
                 Then::HangUp => {
                     let channels = session.channels.iter().filter_map(|it| self.channels.get(*it));
-                    channels.filter(|it| it.used_for == Use::Control).for_each(|it| it.ep.hang_up());
+                    channels
+                        .filter(|it| it.used_for == Use::Control)
+                        .for_each(|it| it.ep.hang_up());
                 }
             }
         }

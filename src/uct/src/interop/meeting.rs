@@ -114,7 +114,8 @@ async fn write(socket: &Socket, bytes: &[u8]) -> Result<()> {
 /// The result of `work`, unless the peer ends the listener's socket first.
 async fn while_open<T>(control: &Socket, work: impl Future<Output = Result<T>>) -> Result<T> {
     let peek = || recv(control, &mut [0], RecvFlags::PEEK);
-    let (mut work, mut end) = (pin!(work), pin!(service::when_ready(control, EventFlags::IN, peek)));
+    let (mut work, mut end) =
+        (pin!(work), pin!(service::when_ready(control, EventFlags::IN, peek)));
     poll_fn(|context| match work.as_mut().poll(context) {
         Poll::Pending => end.as_mut().poll(context).map(|_| Err(gone(Errno::CONNRESET))),
         result => result,
@@ -144,7 +145,11 @@ pub(crate) struct Side {
 }
 
 impl Side {
-    fn new([local, remote]: [SocketAddr; 2], error_mode: u8, settings: &Arc<Settings>) -> Result<Self> {
+    fn new(
+        [local, remote]: [SocketAddr; 2],
+        error_mode: u8,
+        settings: &Arc<Settings>,
+    ) -> Result<Self> {
         Ok(Self {
             settings: settings.clone(),
             ip: local.ip().to_canonical(),
@@ -177,14 +182,16 @@ impl Side {
     /// Lane 0 is the listener's socket.
     fn card(&self, client_id: Option<u64>) -> Vec<u8> {
         let address = Address { client_id, ..self.address(Device::Implied, [1]) };
-        Card { endpoint: endpoint_id(0), error_mode: self.error_mode, chooses_again: true, address }.encode()
+        Card { endpoint: endpoint_id(0), error_mode: self.error_mode, chooses_again: true, address }
+            .encode()
     }
 
     /// From the second round on, the address names its device.
     fn wireup(&mut self, step: u8, to: u64, lanes: impl IntoIterator<Item = u8>) -> Vec<u8> {
         let device = Device::own(self.ip);
         self.ip = device.ip().unwrap_or(self.ip);
-        let mut address = Address { uuid: Some(digest(&self.key.to_le_bytes())), ..Address::default() };
+        let mut address =
+            Address { uuid: Some(digest(&self.key.to_le_bytes())), ..Address::default() };
         if step != step::ACKNOWLEDGEMENT {
             address = Address { uuid: address.uuid, ..self.address(device, lanes) };
         }
@@ -195,11 +202,15 @@ impl Side {
     /// Connects the first `most` lanes in the peer's address, keeping those that are connected already.
     async fn join(&mut self, address: &Address, most: usize) -> Result<()> {
         let mut old = std::mem::take(&mut self.lanes);
-        let ends = address.entries.iter().flat_map(|entry| entry.lanes.iter().map(move |it| (entry, it)));
-        let ends: Vec<_> = ends.map(|(entry, it)| (entry.socket(self.peer_ip), it.key)).take(most).collect();
+        let ends =
+            address.entries.iter().flat_map(|entry| entry.lanes.iter().map(move |it| (entry, it)));
+        let ends: Vec<_> =
+            ends.map(|(entry, it)| (entry.socket(self.peer_ip), it.key)).take(most).collect();
         for far in ends {
             // An end of UCX's that has dialed goes by the key of the end that it dialed.
-            let is_same = |it: &Joined| it.far.0.port() == far.0.port() && [it.far.1, self.key].contains(&far.1);
+            let is_same = |it: &Joined| {
+                it.far.0.port() == far.0.port() && [it.far.1, self.key].contains(&far.1)
+            };
             let socket = match old.iter().position(is_same) {
                 Some(index) => old.remove(index).socket,
                 None => self.connect(far).await?,
@@ -271,7 +282,8 @@ impl Side {
             }
             let request = self.wireup(step::REQUEST, to, [1]);
             write(&self.lanes[0].socket, &request).await?;
-            let reply = expect(&self.lanes[0].socket, &[step::REPLY, step::REPLY_ON_NEW_LANE]).await?;
+            let reply =
+                expect(&self.lanes[0].socket, &[step::REPLY, step::REPLY_ON_NEW_LANE]).await?;
             self.join(&reply.address, 1).await?;
             let acknowledgement = self.wireup(step::ACKNOWLEDGEMENT, to, []);
             write(&self.lanes[0].socket, &acknowledgement).await
@@ -289,7 +301,11 @@ pub(crate) struct Request {
 }
 
 impl Request {
-    pub async fn read(socket: Socket, header: [u8; HEADER], settings: Arc<Settings>) -> Option<Self> {
+    pub async fn read(
+        socket: Socket,
+        header: [u8; HEADER],
+        settings: Arc<Settings>,
+    ) -> Option<Self> {
         let card = read_card(&socket, header).await.ok()?;
         Some(Self { control: Some(socket), card, settings })
     }
@@ -301,7 +317,8 @@ impl Request {
     pub async fn accept(mut self, sockets: [SocketAddr; 2]) -> Result<Connection> {
         let mut side = Side::new(sockets, self.card.error_mode, &self.settings)?;
         side.listen()?;
-        let (control, card) = (self.control.take().expect("a request is answered once"), &self.card);
+        let (control, card) =
+            (self.control.take().expect("a request is answered once"), &self.card);
         let own = side.card(None);
         write(&control, &[&header(own.len(), Status::OK)[..], &own].concat()).await?;
         control.read_exact(&mut [0; HEADER]).await.map_err(gone)?;

@@ -72,7 +72,8 @@ impl Session {
     ) -> Result<Option<Head>, Fault> {
         let Sending { endpoint, name, is_begun, .. } = *sending;
         let (offset, is_last) = (sending.offset as u64, length == left);
-        let mut end_with = |words: &[u64]| sending.tail.extend(words.iter().flat_map(|it| it.to_le_bytes()));
+        let mut end_with =
+            |words: &[u64]| sending.tail.extend(words.iter().flat_map(|it| it.to_le_bytes()));
         let first = |kind, tag| Head::new(kind).word(tag).word(left as u64).word(name);
         let mut announce = |word, op: u64, length: u64, is_active: bool| {
             self.announced.insert(op, (length & !BUFFERED) as usize);
@@ -86,7 +87,11 @@ impl Session {
             Message::Tag { tag } if is_last => Head::new(kind::TAG).word(tag),
             Message::Tag { tag } => first(kind::TAG_FIRST, tag),
             Message::TagSync { tag, op } => {
-                let head = if is_last { Head::new(kind::SYNC).word(tag) } else { first(kind::SYNC_FIRST, tag) };
+                let head = if is_last {
+                    Head::new(kind::SYNC).word(tag)
+                } else {
+                    first(kind::SYNC_FIRST, tag)
+                };
                 head.word(endpoint).word(op + 1)
             }
             Message::Active { .. } if is_begun => {
@@ -103,20 +108,31 @@ impl Session {
                 Head::new(kind).word(active_word(envelope))
             }
             Message::TagRts { tag, op, length, .. } => announce(tag, op, length, false),
-            Message::ActiveRts { envelope, op, length, .. } => announce(active_word(envelope), op, length, true),
+            Message::ActiveRts { envelope, op, length, .. } => {
+                announce(active_word(envelope), op, length, true)
+            }
             Message::Stream { .. } => Head::new(kind::STREAM).word(endpoint),
             Message::Rtr { op, sink, .. } => {
-                let Some(Asked::Announced { request, length, is_requested }) = self.asked.get_mut(Key::from_bits(op)) else {
+                let Some(Asked::Announced { request, length, is_requested }) =
+                    self.asked.get_mut(Key::from_bits(op))
+                else {
                     return Ok(None);
                 };
                 *is_requested = true;
                 // With no address, UCX sends the bytes as frames.
-                Head::new(kind::RTR).word(*request).word(sink + 1).word(0).word(*length as u64).word(0)
+                Head::new(kind::RTR)
+                    .word(*request)
+                    .word(sink + 1)
+                    .word(0)
+                    .word(*length as u64)
+                    .word(0)
             }
             Message::Data { sink, offset: start } => {
                 return Ok(self.data(sink, length).map(|head| head.word(start + offset)));
             }
-            Message::Ats { op, status, value } => return self.answer(op, status_from(status), value),
+            Message::Ats { op, status, value } => {
+                return self.answer(op, status_from(status), value);
+            }
             Message::Put { region, address } => {
                 self.writes.push_back(is_last);
                 self.accesses.begun += 1;
@@ -162,11 +178,13 @@ impl Session {
             Some(Asked::Announced { request, length, .. }) => {
                 Some(Head::new(kind::ATS).word(request).byte(status.0 as u8).word(length as u64))
             }
-            Some(Asked::Atomic { request, width }) if status == Status::OK => {
-                Some(Head::new(kind::ATOMIC_REPLY).word(request).bytes(&value.to_le_bytes()[..width]))
-            }
+            Some(Asked::Atomic { request, width }) if status == Status::OK => Some(
+                Head::new(kind::ATOMIC_REPLY).word(request).bytes(&value.to_le_bytes()[..width]),
+            ),
             // UCX has no frame that says so, and would wait for ever.
-            Some(Asked::Sink { .. }) => return Err("it asked for a message that has been withdrawn"),
+            Some(Asked::Sink { .. }) => {
+                return Err("it asked for a message that has been withdrawn");
+            }
             Some(_) => return Err("its get or atomic was refused"),
         })
     }
@@ -182,10 +200,15 @@ impl Session {
             self.reads.insert(op, 0);
         }
         self.accesses.begun += 1;
-        let (width, number) = (atomic.width(), ATOMIC_OPS.iter().take_while(|it| **it != atomic.op).count());
+        let (width, number) =
+            (atomic.width(), ATOMIC_OPS.iter().take_while(|it| **it != atomic.op).count());
         let head = Head::new(kind::ATOMIC).word(address).word(endpoint).word(request);
-        let head = head.byte(width as u8).byte(number as u8).bytes(&atomic.operand.to_le_bytes()[..width]);
-        head.bytes(&atomic.swap.to_le_bytes()[..if atomic.op == AtomicOp::CompareSwap { width } else { 0 }])
+        let head =
+            head.byte(width as u8).byte(number as u8).bytes(&atomic.operand.to_le_bytes()[..width]);
+        head.bytes(
+            &atomic.swap.to_le_bytes()
+                [..if atomic.op == AtomicOp::CompareSwap { width } else { 0 }],
+        )
     }
 }
 
@@ -218,7 +241,12 @@ impl Sessions {
         self.tell(sender, &frames)
     }
 
-    pub fn send(&mut self, key: SessionKey, message: Message, payload: &mut impl Gather) -> Result<Sent, Fault> {
+    pub fn send(
+        &mut self,
+        key: SessionKey,
+        message: Message,
+        payload: &mut impl Gather,
+    ) -> Result<Sent, Fault> {
         let Some(session) = self.all.get_mut(key) else { return Ok(Sent::Blocked) };
         let sender = session.sender.unwrap_or(Key::NONE);
         if session.end.is_some() || !self.channels.get(sender).is_some_and(|it| it.ep.has_room()) {
@@ -226,7 +254,8 @@ impl Sessions {
         }
         match message {
             // After a close, the end of the connection is the answer.
-            Message::Confirm { .. } if session.has_closed && session.messages.ended == session.messages.begun => {}
+            Message::Confirm { .. }
+                if session.has_closed && session.messages.ended == session.messages.begun => {}
             Message::Confirm { op, announced: 0 } => self.ping(key, Then::Answer(op))?,
             Message::Confirm { op, .. } => self.ping(key, Then::AnswerAfterTransfers(op))?,
             Message::Close {} => {
@@ -247,7 +276,12 @@ impl Sessions {
     }
 
     /// False if the message has to be offered again.
-    fn send_frames(&mut self, key: SessionKey, message: Message, payload: &mut impl Gather) -> Result<bool, Fault> {
+    fn send_frames(
+        &mut self,
+        key: SessionKey,
+        message: Message,
+        payload: &mut impl Gather,
+    ) -> Result<bool, Fault> {
         let mut sending = match self.all.get_mut(key).and_then(|it| it.sending.take()) {
             Some(sending) => sending,
             None => {
@@ -256,15 +290,19 @@ impl Sessions {
                 let Some(session) = self.all.get_mut(key) else { return Ok(false) };
                 session.awaited = number.filter(|_| endpoint.is_none());
                 let (Some(endpoint), mut tail) = (endpoint, Vec::new()) else { return Ok(false) };
-                if let Message::Active { envelope } | Message::ActiveRts { envelope, .. } = message {
-                    payload.drain(Envelope::unpack(envelope).header, |it| tail.extend_from_slice(it));
+                if let Message::Active { envelope } | Message::ActiveRts { envelope, .. } = message
+                {
+                    payload
+                        .drain(Envelope::unpack(envelope).header, |it| tail.extend_from_slice(it));
                 }
                 session.next_name = session.next_name.wrapping_add(1);
                 Sending { endpoint, name: session.next_name, offset: 0, is_begun: false, tail }
             }
         };
         let Some(session) = self.all.get_mut(key) else { return Ok(false) };
-        let Some(channel) = session.sender.and_then(|it| self.channels.get(it)) else { return Ok(false) };
+        let Some(channel) = session.sender.and_then(|it| self.channels.get(it)) else {
+            return Ok(false);
+        };
         loop {
             let left = payload.remaining();
             let length = left.min(FRAGMENT - sending.tail.len());
@@ -272,7 +310,11 @@ impl Sessions {
                 payload.drain(left, |_| {});
                 return Ok(true);
             };
-            channel.ep.send_whole(head.before(length + sending.tail.len()), (payload, length), &sending.tail);
+            channel.ep.send_whole(
+                head.before(length + sending.tail.len()),
+                (payload, length),
+                &sending.tail,
+            );
             if length == left {
                 break;
             }
@@ -288,7 +330,8 @@ impl Sessions {
             self.list(key);
         }
         while let Some(session) = self.all.get_mut(key)
-            && let Some(&(_, then)) = session.after_transfers.front().filter(|it| it.0 <= session.transfers.ended)
+            && let Some(&(_, then)) =
+                session.after_transfers.front().filter(|it| it.0 <= session.transfers.ended)
         {
             session.after_transfers.pop_front();
             self.ping(key, then)?;

@@ -17,12 +17,7 @@ use super::{
     outbound::Sending,
     setup::{Wireup, step},
 };
-use crate::{
-    Connection, Ep, Notice, Purpose, Worker,
-    md::Region,
-    message::Message,
-    tcp::TcpEp,
-};
+use crate::{Connection, Ep, Notice, Purpose, Worker, md::Region, message::Message, tcp::TcpEp};
 
 pub(super) type SessionKey = Key<Session>;
 pub(super) type ChannelKey = Key<Channel>;
@@ -87,12 +82,28 @@ pub(super) enum Who {
 /// An operation of the peer's, under whose key UCP knows it.
 #[derive(Clone, Copy)]
 pub(super) enum Asked {
-    Sync { request: u64 },
-    Announced { request: u64, length: usize, is_requested: bool },
+    Sync {
+        request: u64,
+    },
+    Announced {
+        request: u64,
+        length: usize,
+        is_requested: bool,
+    },
     /// The receive that UCP's announced message `op` has met.
-    Sink { request: u64, op: u64, left: usize },
-    Get { request: u64, left: usize },
-    Atomic { request: u64, width: usize },
+    Sink {
+        request: u64,
+        op: u64,
+        left: usize,
+    },
+    Get {
+        request: u64,
+        left: usize,
+    },
+    Atomic {
+        request: u64,
+        width: usize,
+    },
 }
 
 /// What follows once the peer has had all that was sent.
@@ -204,7 +215,8 @@ impl Sessions {
 
     /// Makes a channel one of the session's. The first that carries frames becomes its sender.
     pub fn add(&mut self, key: SessionKey, channel: ChannelKey) -> Result<()> {
-        let Some((session, added)) = self.all.get_mut(key).zip(self.channels.get_mut(channel)) else {
+        let Some((session, added)) = self.all.get_mut(key).zip(self.channels.get_mut(channel))
+        else {
             return Ok(());
         };
         added.session = key;
@@ -255,7 +267,9 @@ impl Sessions {
 
     /// The peer's end of a socket has gone. The session's other sockets are read to their ends.
     pub fn on_end(&mut self, channel: ChannelKey, status: Status) {
-        let Some(&Channel { session: key, used_for, .. }) = self.channels.get(channel) else { return };
+        let Some(&Channel { session: key, used_for, .. }) = self.channels.get(channel) else {
+            return;
+        };
         self.close_channel(channel);
         let Some(session) = self.all.get_mut(key) else { return };
         let is_in_order = status == Status::CONNECTION_RESET;
@@ -291,7 +305,8 @@ impl Sessions {
         address.entries.retain(|_| step == step::REQUEST);
         // In peer error mode, UCX checks the ids that it is sent. Any other endpoint must have the
         // mode of its pair.
-        let (error_mode, from) = (u8::from(number == HIDDEN || session.is_watched), endpoint_id(number));
+        let (error_mode, from) =
+            (u8::from(number == HIDDEN || session.is_watched), endpoint_id(number));
         let channel = session.sender.or(session.channels.first().copied()).unwrap_or(Key::NONE);
         self.tell(channel, &Wireup { step, error_mode, number, from, to, address }.encode())
     }
@@ -310,7 +325,9 @@ impl Sessions {
     pub fn on_wireup(&mut self, channel: ChannelKey, body: &[u8]) -> Result<(), Fault> {
         let wireup = Wireup::decode(body).ok_or("it sent a damaged wire-up message")?;
         let number = match wireup.step {
-            step::REQUEST if wireup.number == HIDDEN => return Err("it has made too many endpoints"),
+            step::REQUEST if wireup.number == HIDDEN => {
+                return Err("it has made too many endpoints");
+            }
             step::REQUEST => wireup.number,
             step::REPLY | step::REPLY_ON_NEW_LANE => endpoint_number(wireup.to)?,
             // An acknowledgement or a keepalive. Endpoints last as long as their session.
@@ -321,14 +338,17 @@ impl Sessions {
         self.all.get_mut(key).map(|it| it.endpoints.insert(number, Some(wireup.from)));
         match wireup.step {
             step::REQUEST => self.send_wireup(key, step::REPLY, number, wireup.from),
-            step::REPLY_ON_NEW_LANE => self.send_wireup(key, step::ACKNOWLEDGEMENT, number, wireup.from),
+            step::REPLY_ON_NEW_LANE => {
+                self.send_wireup(key, step::ACKNOWLEDGEMENT, number, wireup.from)
+            }
             _ => Ok(()),
         }
     }
 
     /// Moves a channel, and all nameless ones from the same interface, to the session of its worker.
     fn name(&mut self, channel: ChannelKey, peer: u64) -> Result<SessionKey, Fault> {
-        let &Channel { session: own, interface, .. } = self.channels.get(channel).ok_or("it has gone")?;
+        let &Channel { session: own, interface, .. } =
+            self.channels.get(channel).ok_or("it has gone")?;
         match self.all.get(own).map(|it| it.who) {
             Some(Who::Nameless) => {}
             Some(Who::Worker(known)) if known == peer => return Ok(own),
@@ -343,8 +363,10 @@ impl Sessions {
         if self.all.get(key).is_some_and(|it| it.end.is_some()) {
             return Err("its earlier connection is just ending");
         }
-        let is_nameless = |it: &Channel| self.all.get(it.session).is_some_and(|it| it.who == Who::Nameless);
-        let mut moving = self.channels.keys_where(|it| it.interface == interface && is_nameless(it));
+        let is_nameless =
+            |it: &Channel| self.all.get(it.session).is_some_and(|it| it.who == Who::Nameless);
+        let mut moving =
+            self.channels.keys_where(|it| it.interface == interface && is_nameless(it));
         // The peer's user sends on one of the others, and a socket that carries both directions is faster.
         moving.sort_by_key(|other| *other == channel);
         for other in moving {

@@ -102,7 +102,8 @@ impl Wireup {
     /// The whole frame.
     pub fn encode(&self) -> Vec<u8> {
         let [low, high] = self.number.to_le_bytes();
-        let head = Head::new(kind::WIREUP).byte(self.step).byte(self.error_mode).byte(low).byte(high);
+        let head =
+            Head::new(kind::WIREUP).byte(self.step).byte(self.error_mode).byte(low).byte(high);
         head.word(self.from).word(self.to).with(&self.address.encode(Form::Wireup))
     }
 }
@@ -129,7 +130,12 @@ impl Card {
         [true, false].into_iter().find_map(|is_numbered| {
             let address = Address::decode(Form::Meeting { is_numbered }, reader.0)?;
             // UCX 1.13 never has the numbers, and is alone in writing the first version by default.
-            Some(Self { endpoint, error_mode, chooses_again: is_numbered || byte >> 5 == 0, address })
+            Some(Self {
+                endpoint,
+                error_mode,
+                chooses_again: is_numbered || byte >> 5 == 0,
+                address,
+            })
         })
     }
 

@@ -114,8 +114,9 @@ impl Description {
     /// With any export that is in the key.
     fn unpack<'a>(prefix: impl Fn(usize) -> Option<&'a [u8]>) -> Result<(Self, &'a [u8])> {
         let start = if ucx::starts_with(&prefix, &ucx::PREFIX) { ucx::PREFIX.len() } else { 0 };
-        let description =
-            ENVELOPE.open(|length| prefix(start + length)?.get(start..)).and_then(|body| Self::decode(body).ok_or(Flaw::Damaged));
+        let description = ENVELOPE
+            .open(|length| prefix(start + length)?.get(start..))
+            .and_then(|body| Self::decode(body).ok_or(Flaw::Damaged));
         description.map_err(|flaw| {
             Status::INVALID_PARAM.because(format_args!("cannot use the remote key: {flaw}"))
         })
@@ -227,7 +228,8 @@ impl RemoteKey {
     /// Reads a key of UCX's, if it is none of rucx's and the settings admit such peers. It names no
     /// range, so only its owner can refuse an access.
     pub fn of_ucx<'a>(md: &Md, prefix: impl Fn(usize) -> Option<&'a [u8]>) -> Option<Self> {
-        let is_own = || [&ENVELOPE.magic[..], &ucx::PREFIX].iter().any(|it| ucx::starts_with(&prefix, it));
+        let is_own =
+            || [&ENVELOPE.magic[..], &ucx::PREFIX].iter().any(|it| ucx::starts_with(&prefix, it));
         (md.regions.admits_ucx() && !is_own()).then_some(())?;
         Some(Self::unmapped(Description {
             key: ucx::memory_type(prefix)?.into(),

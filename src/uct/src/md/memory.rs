@@ -390,7 +390,8 @@ impl Memory {
 
     /// The same as [`Self::pack`], in a form that UCX reads too if the settings admit its peers.
     pub fn pack_for_any_peer(&self) -> Result<Vec<u8>> {
-        let prefix = if self.md.regions.admits_ucx() { &crate::interop::key::PREFIX[..] } else { &[] };
+        let prefix =
+            if self.md.regions.admits_ucx() { &crate::interop::key::PREFIX[..] } else { &[] };
         Ok([prefix, &self.pack()?].concat())
     }
 

@@ -66,7 +66,12 @@ impl Md {
     }
 
     /// Any region that allows an access, for a peer that names none.
-    pub(crate) fn find_admitting(&self, address: u64, length: usize, rights: Rights) -> Option<Arc<Region>> {
+    pub(crate) fn find_admitting(
+        &self,
+        address: u64,
+        length: usize,
+        rights: Rights,
+    ) -> Option<Arc<Region>> {
         self.regions.find_where(|region| region.admits(address, length, rights))
     }
 

@@ -102,7 +102,8 @@ impl Region {
 
     /// Whether it is still mapped, and allows the access.
     pub(crate) fn admits(&self, address: u64, length: usize, rights: Rights) -> bool {
-        self.state.load(Relaxed) & UNMAPPED == 0 && self.extent.admit(address, length, rights).is_ok()
+        self.state.load(Relaxed) & UNMAPPED == 0
+            && self.extent.admit(address, length, rights).is_ok()
     }
 
     /// Present if it is GPU memory.

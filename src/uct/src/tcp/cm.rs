@@ -23,7 +23,10 @@ use crate::{
     Notice, Worker, acceptor,
     cm::{self, FOREIGN},
     handshake,
-    interop::{Introduction, meeting::{self, HEADER}},
+    interop::{
+        Introduction,
+        meeting::{self, HEADER},
+    },
 };
 
 const MAGIC: [u8; 4] = *b"rucC";
@@ -48,7 +51,10 @@ pub fn listen(
     let task = acceptor::serve(socket, move |socket, _| {
         let worker = worker.clone();
         async move {
-            worker.post(Notice::ConnRequest { cookie, request: Request::read(socket, worker.settings.clone()).await? });
+            worker.post(Notice::ConnRequest {
+                cookie,
+                request: Request::read(socket, worker.settings.clone()).await?,
+            });
             Some(())
         }
     })?;
@@ -72,7 +78,8 @@ impl Request {
             return Some(cm::Request { local, remote, greeting: Vec::new(), way });
         };
         let &[VERSION, low, high] = rest else { return None };
-        let length = Some(usize::from(u16::from_le_bytes([low, high]))).filter(|it| *it <= MAX_GREETING)?;
+        let length =
+            Some(usize::from(u16::from_le_bytes([low, high]))).filter(|it| *it <= MAX_GREETING)?;
         let card = usize::from_le_bytes(*header.first_chunk()?).checked_sub(length);
         let card = card.filter(|card| *card <= MAX_CARD)?;
         let mut greeting = vec![0; card + length];
@@ -149,10 +156,13 @@ impl Client {
         begun.map_err(|error| Error::os("connecting", error))?;
         stream::connect(&socket, server, settings.connect_timeout).await?;
         let reached = getpeername(&socket).ok().flatten().and_then(|it| it.try_into().ok());
-        let (side, card) = meeting::Side::of_client([local, reached.unwrap_or(server)], introduction, settings)?;
+        let (side, card) =
+            meeting::Side::of_client([local, reached.unwrap_or(server)], introduction, settings)?;
         let header = meeting::header(card.len() + greeting.len(), Status::OK);
         let length = (greeting.len() as u16).to_le_bytes();
-        _ = socket.write_all(&[&header[..UNUSED], &OPENING, &length, &card, greeting].concat(), &[]).await;
+        _ = socket
+            .write_all(&[&header[..UNUSED], &OPENING, &length, &card, greeting].concat(), &[])
+            .await;
         let keep_alive = || stream::keep_alive(&socket, settings).map(drop);
         // A listener of UCX's has no pulse, and is silent until its owner has decided.
         let answer = Self::read_opening(&socket);

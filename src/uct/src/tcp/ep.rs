@@ -161,7 +161,12 @@ impl TcpEp {
 
     /// Sends `head`, `length` bytes of the payload and `tail`, with no prefix of its own. What the kernel
     /// does not take is copied to the batch.
-    pub(crate) fn send_whole(&self, head: &[u8], (payload, length): (&mut impl Gather, usize), tail: &[u8]) {
+    pub(crate) fn send_whole(
+        &self,
+        head: &[u8],
+        (payload, length): (&mut impl Gather, usize),
+        tail: &[u8],
+    ) {
         let (mut batch, mut has_written) = (lock(&self.connection.batch), false);
         batch.bytes.extend_from_slice(head);
         payload.drain(length, |piece| {

@@ -193,7 +193,8 @@ impl Bootstrap {
     /// One socket serves every interface and both IP versions.
     fn listen(&self) -> Result<(Socket, u16)> {
         let has_ipv6 = self.interfaces.iter().any(|interface| interface.address.is_ipv6());
-        stream::listen_anywhere(has_ipv6, &self.worker.settings).inspect(|(socket, _)| pulse::start(socket))
+        stream::listen_anywhere(has_ipv6, &self.worker.settings)
+            .inspect(|(socket, _)| pulse::start(socket))
     }
 
     fn candidates(&self, bootstrap: &[u8]) -> Result<(u16, Vec<Candidate>)> {

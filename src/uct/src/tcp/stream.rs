@@ -63,7 +63,8 @@ pub(super) fn listen(address: SocketAddr, settings: &Settings) -> Result<(Socket
 
 /// A socket that listens on all interfaces, and its port, which `UCX_TCP_PORT_RANGE` allows.
 pub(crate) fn listen_anywhere(has_ipv6: bool, settings: &Settings) -> Result<(Socket, u16)> {
-    let any: IpAddr = if has_ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
+    let any: IpAddr =
+        if has_ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
     for port in settings.tcp_port_range.clone().unwrap_or(0..=0) {
         match listen((any, port).into(), settings) {
             Err(error) if error.status() == Status::BUSY && port != 0 => {}

@@ -16,7 +16,10 @@ pub(crate) use self::{
 use super::rendezvous::{Announcement, Rendezvous};
 use crate::{
     buffer::Buffer,
-    connection::{Endpoint, Link, LinkKey, Net, OpKey, message::{Envelope, Message}},
+    connection::{
+        Endpoint, Link, LinkKey, Net, OpKey,
+        message::{Envelope, Message},
+    },
     request::{Call, Request},
 };
 
