@@ -27,7 +27,12 @@ MESSAGES = [
     "am-rendezvous_not_fetched",
     "stream-random_pieces",
 ]
-ACCESSES = ["rma-contiguous", "rma-endpoint_flush", "rma-fence_orders_puts", "atomic-every_operation"]
+ACCESSES = [
+    "rma-contiguous",
+    "rma-endpoint_flush",
+    "rma-fence_orders_puts",
+    "atomic-every_operation",
+]
 CASES = [
     *[(case, "tcp") for case in [*MESSAGES, *ACCESSES, "stream-pairing_and_poll"]],
     *[(case, "client_tcp") for case in [*MESSAGES, "stream-peer_closes"]],
@@ -109,6 +114,13 @@ def test_put_is_refused(ucx, rucx, run_case, env, offset, cause):
 def test_two_of_rucx_keep_shared_memory(rucx, compile_c, net, topic, case):
     CaseRunner(TESTS / "ucp", compile_c, net)(rucx, topic, case, "link=shm", env=MIXED)
     assert net.bytes_sent() == 0
+
+
+def test_rucx_with_and_without_the_setting(rucx, net):
+    server = net.start(packaged(rucx, "ucx_perftest", mixed=True))
+    server.expect("Waiting for connection")
+    net.run(packaged(rucx, "ucx_perftest", "127.0.0.1", "-t", "ucp_put_lat", "-n", 4, "-w", 1))
+    server.wait()
 
 
 @pytest.mark.parametrize("mode", ["tag", "stream", "am"])

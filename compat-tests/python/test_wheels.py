@@ -106,6 +106,7 @@ def test_nixl_with_a_ucx_peer(library, nixl_site, net, on_rucx):
     assert "runs on UCX" in output
 
 
+@pytest.mark.soak
 def test_dask_workers_are_replaced_one_by_one(rucx, net):
     launcher = [rucx.prefix / "bin/rucx", "run", "--"]
     command = [require(VENV / "bin/python"), PROGRAMS / "dask_upgrade.py", *launcher]

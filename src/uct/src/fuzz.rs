@@ -2,7 +2,7 @@
 
 use crate::handshake::Hello;
 pub use crate::{
-    interop::fuzz::ucx_formats,
+    interop::fuzz::{ucx_formats, ucx_session},
     sm::fuzz::{records, ring},
     tcp::fuzz::{address as tcp_address, frame_prefix, socket_pair, splitter},
 };

@@ -1,10 +1,17 @@
 //! The parsers of UCX's formats under arbitrary bytes.
 
+use std::{io::Write, os::unix::net::UnixStream, sync::Arc};
+
+use ucs::{Room, config::Settings, os::Socket, wire::Reader};
+
 use super::{
+    UcxIface,
     address::{Address, Form, native_part, read_peer},
-    frame::{Frame, PREFIX},
+    frame::{Frame, Head, PREFIX},
+    iface::Arrival,
     setup::{Card, Opening, Wireup},
 };
+use crate::{Destinations, Event, Iface, Worker, message::Message, tcp};
 
 /// Whatever is read must be read the same after it has been written again.
 pub fn ucx_formats(bytes: &[u8]) {
@@ -28,6 +35,55 @@ pub fn ucx_formats(bytes: &[u8]) {
     _ = Card::decode(bytes);
     _ = bytes.first_chunk().map(Opening::length);
     _ = bytes.split_first().map(|(kind, body)| Frame::decode(*kind, body));
+}
+
+struct Nowhere;
+
+impl Destinations for Nowhere {
+    fn fill<T>(&mut self, _: u64, read: impl FnOnce(Room<'_>) -> T) -> T {
+        read(Room::EMPTY)
+    }
+}
+
+fn socket_pair() -> (tcp::Connection, UnixStream) {
+    let (near, far) = UnixStream::pair().unwrap();
+    near.set_nonblocking(true).and(far.set_nonblocking(true)).unwrap();
+    (tcp::Connection::of_socket(Socket::own(near.into()), true), far)
+}
+
+/// A client sends frames on two lanes, in pieces. Each step of the script is a lane, a kind, four
+/// small words, a length of data, and how many of the lane's bytes then arrive. UCP must be given
+/// only messages that it can read, one after the other. Gives how many there were.
+pub fn ucx_session(script: &[u8]) -> usize {
+    ucs::log::set_level(ucs::log::Level::Fatal);
+    let worker = Worker::new(Arc::new(Settings::default()), false).unwrap();
+    let mut iface = UcxIface::new(&worker).unwrap();
+    let [(control, _kept), (first, one), (second, other)] = [(); 3].map(|()| socket_pair());
+    let arrival =
+        Arrival::Met { control, lanes: vec![first, second], spares: Vec::new(), endpoint: 1 };
+    let _ep = iface.attach(arrival.into(), 0).unwrap();
+    let (mut lanes, mut script) = ([(one, Vec::new()), (other, Vec::new())], Reader(script));
+    let (mut expected, mut messages) = (0_usize, 0);
+    while let Some([lane, kind, a, b, c, d, length, cut]) = script.array() {
+        let (socket, unsent) = &mut lanes[usize::from(lane & 1)];
+        let head = [a, b, c, d].into_iter().take(usize::from(lane >> 1) % 5);
+        let head = head.fold(Head::new(kind), |head, word| head.word(word.into()));
+        unsent.extend(head.with(&vec![0; length.into()]));
+        let written = socket.write(&unsent[..unsent.len().min(2 * usize::from(cut))]).unwrap_or(0);
+        unsent.drain(..written);
+        while let Some(event) = iface.poll(&mut Nowhere) {
+            match event {
+                Event::Message { id, data, remaining, .. } => {
+                    assert!(expected == 0 && Message::decode(id, data).is_some());
+                    (expected, messages) = (remaining, messages + 1);
+                }
+                Event::Data { data, .. } => expected = expected.checked_sub(data.len()).unwrap(),
+                Event::Lost { .. } => return messages,
+                event => panic!("unexpected {event:?}"),
+            }
+        }
+    }
+    messages
 }
 
 #[cfg(test)]
@@ -64,8 +120,40 @@ mod tests {
         assert!((0..bytes.len()).all(|cut| Address::decode(Form::Worker, &bytes[..cut]).is_none()));
     }
 
+    #[test]
+    fn a_message_waits_for_the_fragments_of_an_earlier_one() {
+        let (first, whole) = ([6, 3, 7, 200, 9, 0, 100, 255], [3, 2, 8, 0, 0, 0, 10, 255]);
+        let middle = [4, 4, 9, 100, 0, 0, 100, 255];
+        assert_eq!(ucx_session(&[first, whole].concat()), 1);
+        assert_eq!(ucx_session(&[first, whole, middle].concat()), 2);
+    }
+
+    /// Mostly frames that fit together.
+    fn step() -> impl Strategy<Value = [u8; 8]> {
+        let frames = prop::sample::select(vec![
+            [2, 2, 1, 0, 0, 0, 200],
+            [6, 3, 1, 200, 1, 0, 100],
+            [4, 4, 1, 100, 0, 0, 100],
+            [4, 12, 1, 0, 0, 0, 200],
+            [2, 15, 1, 0, 0, 0, 200],
+            [2, 23, 1, 0, 0, 0, 200],
+            [8, 9, 1, 1, 1, 0, 9],
+            [4, 33, 0, 0, 0, 0, 4],
+            [2, 32, 4, 0, 0, 0, 0],
+        ]);
+        let frames = prop_oneof![30 => frames, 1 => any::<[u8; 7]>()];
+        (frames, any::<[u8; 2]>()).prop_map(|([count, kind, a, b, c, d, length], [lane, cut])| {
+            [count | lane & 1, kind, a, b, c, d, length, cut]
+        })
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(22), cases: 2000, ..ProptestConfig::default() })]
+
+        #[test]
+        fn messages_never_overlap(steps in prop::collection::vec(step(), 0..12)) {
+            ucx_session(steps.as_flattened());
+        }
 
         #[test]
         fn damage_is_borne(sample in 0..3_usize, changes in prop::collection::vec(any::<(usize, u8)>(), 0..4)) {

@@ -274,7 +274,10 @@ impl Sessions {
         let plain = |message, data| Incoming { message, prefix: &[], data, unread, whole: None };
         let announce = |session: &mut Session, is_tag, [name, request]: [u64; 2], length| {
             let op = session.ask(Asked::Announced { request, length, is_requested: false })?;
-            Ok(plain(Message::rts(is_tag, [name, op, length as u64], Descriptor::NONE), &[]))
+            Ok::<_, Fault>(plain(
+                Message::rts(is_tag, [name, op, length as u64], Descriptor::NONE),
+                &[],
+            ))
         };
         // UCP's operations are named by their keys plus one, since UCX takes zero for none.
         let op_of = |request: u64| request.wrapping_sub(1);

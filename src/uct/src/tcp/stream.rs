@@ -114,7 +114,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub(super) fn of_socket(socket: Socket, loopback: bool) -> Self {
+    pub(crate) fn of_socket(socket: Socket, loopback: bool) -> Self {
         let (timed_out, paused, batch) = Default::default();
         Self { socket, session: 0, loopback, timed_out, paused, batch }
     }
