@@ -27,11 +27,12 @@ const HAS_PATHS: u8 = 0x40;
 const HAS_SYSTEM_DEVICE: u8 = 0x20;
 /// In the byte that starts a device.
 const HAS_NO_TRANSPORT: u8 = 0x80;
+const REGISTERS: u8 = 0x40;
 const NO_DEVICES: u8 = 0xff;
 
 /// Copied messages, a pending queue, connections to the interface, callbacks in progress, and wake-ups.
-/// Without puts among these, UCX sends all remote accesses as messages, which can be checked.
 const CAPABILITIES: u32 = 1 << 8 | 1 << 9 | 1 << 16 | 1 << 17 | 1 << 21;
+const WRITES: u32 = 1 << 12;
 /// The client id in a worker's address that says that rucx's own address follows it.
 pub(super) const MARK: u64 = u64::from_le_bytes(*b"\x7frucx\0\0\0");
 /// The id under which a [`Peer`] keeps an address of UCX's.
@@ -85,6 +86,8 @@ pub(super) struct Address {
     pub uuid: Option<u64>,
     pub client_id: Option<u64>,
     pub entries: Vec<Entry>,
+    /// Whether it claims to take writes. UCX 1.13 makes none without a key, but 1.22 does.
+    pub claims_writes: bool,
 }
 
 impl Network {
@@ -241,7 +244,7 @@ impl Address {
             cursor.bytes(length.into())?;
         }
         let (mut address, mut turns) =
-            (Self { uuid, client_id, entries: Vec::new() }, 0..2 * MAX_ENTRIES);
+            (Self { uuid, client_id, ..Self::default() }, 0..2 * MAX_ENTRIES);
         if cursor.byte()? == NO_DEVICES {
             return Some((address, cursor.at));
         }
@@ -279,13 +282,15 @@ impl Address {
         let last = |index: usize, count: usize| if index + 1 == count { LAST } else { 0 };
         for (index, Entry { device, port, lanes, megabits }) in self.entries.iter().enumerate() {
             let device = device.encode();
-            bytes.extend([0, device.len() as u8 | last(index, self.entries.len())]);
+            let domain = if self.claims_writes { REGISTERS } else { 0 };
+            bytes.extend([domain, device.len() as u8 | last(index, self.entries.len())]);
             bytes.extend(device);
             bytes.extend(TCP_NAME.to_le_bytes());
             // The overhead and the latency in seconds, with the bytes a second between them.
             let figures = [50e-6, (*megabits).max(100) as f32 * 125e3, 10e-6];
             bytes.extend(figures.map(f32::to_le_bytes).as_flattened());
-            bytes.extend(CAPABILITIES.to_le_bytes());
+            bytes
+                .extend((CAPABILITIES | if self.claims_writes { WRITES } else { 0 }).to_le_bytes());
             let flags = LAST | if lanes.is_empty() { 0 } else { HAS_LANES };
             match form {
                 Form::Worker => {}

@@ -321,7 +321,7 @@ impl<'a> Frame<'a> {
             ATOMIC_REPLY => Self::AtomicReply { request: reader.u64()?, value: value(reader.0)? },
             COMPLETION => Self::Completion,
             CONNECTION => Self::Connection(half(reader)?),
-            // With any other length it would be a write, which rucx's addresses do not offer.
+            // With any other length it would be a write, which rucx does not take.
             PING => {
                 Self::Ping(reader.u64().and(reader.u64()).filter(|it| *it == 0).and(half(reader))?)
             }

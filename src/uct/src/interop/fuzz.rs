@@ -101,7 +101,7 @@ mod tests {
         };
         let entries =
             vec![entry("127.0.0.1", vec![]), entry("fd77::1", vec![Lane { number: 1, key: 9 }])];
-        Address { uuid: Some(7), client_id: Some(MARK), entries }
+        Address { uuid: Some(7), client_id: Some(MARK), entries, claims_writes: false }
     }
 
     #[test]

@@ -310,6 +310,13 @@ impl Sessions {
                 let left = session.announced.remove(&op).filter(is_whole);
                 let left =
                     left.ok_or("it asked for something other than one whole announced message")?;
+                // UCX 1.13 asks even for an empty message, which a worker expects only to be answered.
+                if left == 0 {
+                    session.hold(Letter::bare(Message::ats(op, Status::OK)));
+                    self.list(key);
+                    let frame = Head::new(kind::DATA).word(sink).word(0).with(&[]);
+                    return self.tell(channel, &frame).map(|()| None);
+                }
                 let sink = session.ask(Asked::Sink { request: sink, op, left })?;
                 session.transfers.begun += 1;
                 incoming = Some(plain(Message::Rtr { op, sink, how: 0 }, &[]));

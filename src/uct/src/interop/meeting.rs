@@ -139,6 +139,9 @@ pub(crate) struct Side {
     /// Only the peer is told it, and each lane that it dials has to show it.
     key: u64,
     error_mode: u8,
+    /// A client on UCX 1.13 begins large sends before it has the server's address, and aborts if that
+    /// leaves it no lane for writes.
+    claims_writes: bool,
     lanes: Vec<Joined>,
     /// The lanes that UCX has given up. It flushes them before it closes them.
     spares: Vec<Socket>,
@@ -157,6 +160,7 @@ impl Side {
             listener: None,
             key: host::random_u64()? | 1,
             error_mode,
+            claims_writes: false,
             lanes: Vec::new(),
             spares: Vec::new(),
         })
@@ -176,14 +180,20 @@ impl Side {
     fn address(&self, device: Device, lanes: impl IntoIterator<Item = u8>) -> Address {
         let lanes = lanes.into_iter().map(|number| Lane { number, key: self.key }).collect();
         let entries = vec![Entry { device, port: self.port(), lanes, megabits: 10_000 }];
-        Address { entries, ..Address::default() }
+        Address { entries, claims_writes: self.claims_writes, ..Address::default() }
     }
 
     /// Lane 0 is the listener's socket.
     fn card(&self, client_id: Option<u64>) -> Vec<u8> {
         let address = Address { client_id, ..self.address(Device::Implied, [1]) };
-        Card { endpoint: endpoint_id(0), error_mode: self.error_mode, chooses_again: true, address }
-            .encode()
+        Card {
+            endpoint: endpoint_id(0),
+            error_mode: self.error_mode,
+            chooses_again: true,
+            is_old: false,
+            address,
+        }
+        .encode()
     }
 
     /// From the second round on, the address names its device.
@@ -316,6 +326,7 @@ impl Request {
 
     pub async fn accept(mut self, sockets: [SocketAddr; 2]) -> Result<Connection> {
         let mut side = Side::new(sockets, self.card.error_mode, &self.settings)?;
+        side.claims_writes = self.card.is_old;
         side.listen()?;
         let (control, card) =
             (self.control.take().expect("a request is answered once"), &self.card);

@@ -115,6 +115,8 @@ pub(super) struct Card {
     pub error_mode: u8,
     /// Whether the lanes are chosen again once the first is up, which is UCX's default.
     pub chooses_again: bool,
+    /// Whether UCX 1.13 wrote it.
+    pub is_old: bool,
     pub address: Address,
 }
 
@@ -134,6 +136,7 @@ impl Card {
                 endpoint,
                 error_mode,
                 chooses_again: is_numbered || byte >> 5 == 0,
+                is_old: !is_numbered && byte >> 5 == 0,
                 address,
             })
         })
