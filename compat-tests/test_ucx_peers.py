@@ -83,6 +83,8 @@ def assert_runs_on(process, library):
 def test_case(sides, run_case, case, link):
     if case.startswith("tag") and sides[1].prefix.name == "debian":
         pytest.skip("the case reads the info of a receive that ends at once, which UCX 1.13 lacks")
+    if case == "am-sizes_and_protocols" and sides[0].prefix.name == "debian":
+        pytest.skip("UCX 1.13 garbles the header of a generic message, also between two of its own")
     run_case(sides, case, link, MIXED if link == "tcp" else {})
 
 

@@ -62,6 +62,7 @@ fn every_setting_reaches_its_field() {
         UCX_TCP_EP_BIND_SRC_ADDR=n
         RUCX_YIELD=n
         RUCX_ASYNC_PROGRESS=n
+        RUCX_UCX_PEERS=y
         RUCX_TCP_STREAMS=16
         RUCX_SILENCE_WARNING=inf
         RUCX_REPORT_DIR=/d
@@ -98,6 +99,7 @@ fn every_setting_reaches_its_field() {
         tcp_bind_source: Some(false),
         yield_when_crowded: false,
         async_progress: false,
+        ucx_peers: true,
         tcp_streams: 16,
         connect_timeout: Duration::from_millis(250),
         silence_warning: None,
