@@ -275,9 +275,11 @@ impl Sessions {
         let is_in_order = status == Status::CONNECTION_RESET;
         match used_for {
             Use::Spare => {}
-            // UCX closes the lanes once it has seen this socket end in turn.
-            Use::Control if is_in_order => session.peer_has_closed = session.end.is_none(),
+            // UCX may leave its lanes open after a close, until this side ends them.
             _ => {
+                if used_for == Use::Control && is_in_order {
+                    session.peer_has_closed = session.end.is_none();
+                }
                 session.end.get_or_insert(status);
                 for other in session.channels.clone() {
                     match self.channels.get(other) {
