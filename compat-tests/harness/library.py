@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.paths import EMULATOR, RUCX_PREFIX, STOCK_PREFIX, require
+from harness.paths import EMULATOR, OLD_STOCK_PREFIX, RUCX_PREFIX, STOCK_PREFIX, require
 from harness.process import Command
 
 #: Its notices of unknown system calls must not mix with the log that tests read.
@@ -14,7 +14,7 @@ _VALGRIND = ["valgrind", "-q", "--error-exitcode=99", "--fair-sched=yes", "--log
 
 @dataclass(frozen=True)
 class Library:
-    """Stock UCX 1.22, named "ucx", or "rucx"."""
+    """Stock UCX, named "ucx", or "rucx"."""
 
     name: str
     prefix: Path
@@ -22,17 +22,23 @@ class Library:
 
     @classmethod
     def find(cls, name: str, *, valgrind: bool = False) -> "Library":
+        """Finds "rucx", "ucx" for UCX 1.22, or "ucx13" for Debian's 1.13."""
         if name == "rucx":
             require(RUCX_PREFIX / "lib/librucx.so.0", "make")
             return cls(name, RUCX_PREFIX, valgrind)
         if EMULATOR:
             pytest.skip("stock UCX is built for another processor")
-        require(STOCK_PREFIX / "lib/libucp.so.0")
-        return cls(name, STOCK_PREFIX)
+        prefix = OLD_STOCK_PREFIX if name == "ucx13" else STOCK_PREFIX
+        require(prefix / "lib/libucp.so.0")
+        return cls("ucx", prefix)
 
     @property
     def is_rucx(self) -> bool:
         return self.name == "rucx"
+
+    @property
+    def is_old(self) -> bool:
+        return self.prefix == OLD_STOCK_PREFIX
 
     def command(self, *argv: str | Path | int, valgrind: bool = True) -> Command:
         """Runs a program from `compile_c` on this library.

@@ -12,6 +12,7 @@ CLIENTS = Path(os.environ.get("RUCX_CLIENTS") or _CACHE / "rucx/clients").resolv
 RUCX_PREFIX = Path(os.environ.get("RUCX_PREFIX") or REPO / "build").resolve()
 # Of the two prefixes with UCX 1.22, this one shadows fewer system libraries on a library path.
 STOCK_PREFIX = CLIENTS / "mpich5"
+OLD_STOCK_PREFIX = CLIENTS / "ucx13"
 #: What runs the programs of `CC`, when `make test-aarch64` has them built for another processor.
 EMULATOR = os.environ.get("EMULATOR")
 #: What programs are built against. Stock UCX is there for this processor only.

@@ -19,6 +19,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("what", help=f"{', '.join(TRANSPORTS)}, or a script's file")
     parser.add_argument("seeds", nargs="?", default="1-100", help="such as 17, or 1-5000")
     parser.add_argument("--library", choices=["ucx", "rucx"], default="rucx")
+    parser.add_argument("--peer", choices=["ucx", "ucx13"], help="the library of the odd ranks")
     parser.add_argument("--print", action="store_true", help="print the scripts and run nothing")
     parser.add_argument("--shrink", action="store_true", help="shrink a seed of each symptom")
     parser.add_argument("--tries", type=int, default=3, help="runs of each script while shrinking")
@@ -75,11 +76,12 @@ def main() -> bool:
     named = re.search(r"^job .*transport=(\w+)", script, re.MULTILINE)
     transport = named[1] if named else args.what
     library = Library.find(args.library)
+    peer = Library.find(args.peer) if args.peer else None
     with tempfile.TemporaryDirectory() as directory, Namespace(Path(directory)) as net:
         compiler = Compiler(Path(directory))
         prepare(compiler, net, transport)
         env = dict(setting.split("=", 1) for setting in args.set)
-        oracle = Oracle(build(compiler), net, library, args.patience, args.jobs, env)
+        oracle = Oracle(build(compiler), net, library, args.patience, args.jobs, env, peer)
         if script:
             return run_file(oracle, script, args)
         if args.print:

@@ -33,6 +33,7 @@ _SETTINGS = {
         "UCX_UD_TIMEOUT": "2s",
     },
 }
+_MIXED = {"RUCX_UCX_PEERS": "y", "UCX_WARN_UNUSED_ENV_VARS": "n"}
 
 
 def build(compiler: Compiler) -> Path:
@@ -85,6 +86,8 @@ class Oracle:
     jobs: int = 4
     #: Further settings.
     env: Mapping[str, str] = field(default_factory=dict)
+    #: The stock UCX on which the odd ranks of a job on rucx run, if any.
+    peer: Library | None = None
 
     def script(self, transport: str, seed: int | str) -> str:
         return self._call("print", transport, seed)
@@ -98,23 +101,25 @@ class Oracle:
         return outcome
 
     def passes_on_ucx(self, script: str) -> bool:
-        stock = replace(self, library=Library.find("ucx"), patience=_UCX_PATIENCE)
+        library = self.peer or Library.find("ucx")
+        stock = replace(self, library=library, peer=None, patience=_UCX_PATIENCE)
         return all(stock.run(script).ok for _ in range(3))
 
     def is_failure(self, outcome: Outcome, script: str) -> bool:
         if outcome.ok or not self.library.is_rucx:
             return not outcome.ok
-        return outcome.grade != "daring" or self.passes_on_ucx(script)
+        return self._is_owed(outcome) or self.passes_on_ucx(script)
 
     def run_seeds(self, transport: str, seeds: Sequence[int]) -> Iterator[tuple[Outcome, bool]]:
         """Each outcome in order, and whether it counts as a failure."""
 
         def run_batch(first: int) -> list[tuple[Outcome, bool]]:
             batch = seeds[first : first + size]
-            outcomes = list(_parse(self._call("seeds", self.patience, transport, *batch)))
+            outcomes = list(_parse(self._call("seeds", patience, transport, *batch)))
             assert [outcome.name for outcome in outcomes] == list(map(str, batch))
             return [self._judge(transport, outcome) for outcome in outcomes]
 
+        patience = _UCX_PATIENCE if self.peer else self.patience
         size = min(_SEEDS_PER_PROCESS, len(seeds) // self.jobs + 1)
         pool = ThreadPoolExecutor(self.jobs)
         try:
@@ -123,12 +128,16 @@ class Oracle:
         finally:
             pool.shutdown(cancel_futures=True)
 
+    def _is_owed(self, outcome: Outcome) -> bool:
+        """Whether the script must end well, however it ends on UCX."""
+        return outcome.grade != "daring" and not self.peer
+
     def _judge(self, transport: str, outcome: Outcome) -> tuple[Outcome, bool]:
         if outcome.ok:
             return outcome, False
         if not self.library.is_rucx:
             return outcome, outcome.grade == "common"
-        if outcome.grade != "daring":
+        if self._is_owed(outcome):
             return outcome, True
         script = self.script(transport, outcome.name)
         if not self.passes_on_ucx(script):
@@ -143,6 +152,8 @@ class Oracle:
         command = self.library.command(self.program, *map(str, arguments), valgrind=False)
         kept = {name: os.environ[name] for name in ("PATH", "UCX_LOG_LEVEL") if name in os.environ}
         settings = {**kept, **_SETTINGS[self.library.name], **self.env}
+        if self.peer:
+            settings |= _SETTINGS["ucx"] | _MIXED | {"PEER_LIBRARY": str(self.peer.prefix / "lib")}
         result = subprocess.run(
             [str(word) for word in self.net.enter(command)],
             env=settings,

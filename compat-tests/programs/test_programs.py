@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from harness import Library
 from programs.oracle import ON_DOUBLE, Oracle, build, prepare
 from programs.shrink import shrink
 
@@ -52,15 +53,15 @@ def test_seeds_with_too_few_seats_on_rc(compile_c, oracle):
     assert not [str(outcome) for outcome, failed in oracle.run_seeds("ud", range(1, 21)) if failed]
 
 
+@pytest.mark.parametrize("peer", ["ucx", "ucx13"])
 @pytest.mark.parametrize("count", [40, pytest.param(1000, marks=SOAK)])
-def test_ranks_on_both_libraries(stock_oracle, rucx, count):
-    """Such a job must pass all that two UCX peers must."""
-    env = {"PEER_LIBRARY": str(rucx.prefix / "lib"), "RUCX_UCX_PEERS": "y"}
-    mixed = replace(stock_oracle, env=env, patience=5)
-    seeds = [seed for seed in range(1, count + 1) if "# common" in mixed.script("tcp", seed)]
-    failures = [outcome for outcome, failed in mixed.run_seeds("tcp", seeds) if failed]
-    assert seeds
-    assert not failures, f"of {len(seeds)} seeds, these fail:\n" + "\n".join(map(str, failures))
+def test_ranks_on_both_libraries(compile_c, oracle, peer, count):
+    """Such a job must pass all that a job on that UCX alone passes."""
+    prepare(compile_c, oracle.net, "tcp")
+    outcomes = list(replace(oracle, peer=Library.find(peer)).run_seeds("tcp", range(1, count + 1)))
+    failures = [outcome for outcome, failed in outcomes if failed]
+    assert not failures, "these seeds fail:\n" + "\n".join(map(str, failures))
+    assert sum(outcome.ok for outcome, _ in outcomes) > count / 3
 
 
 #: Now and then the dials cross, and each rank sends on a link of its own.
