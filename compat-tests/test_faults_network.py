@@ -175,9 +175,7 @@ def test_dials_that_cross_do_not_wait_for_each_other(scenarios, lane, slack):
 
 
 def test_foreign_listeners_are_given_up_and_stopped_ones_are_awaited(scenarios, slack):
-    # A client waits that long in any case, since a listener of UCX's is silent too.
-    env = {"RUCX_CONNECT_TIMEOUT": "4s"}
-    outcome = scenarios.run("silent_listeners", lane="tcp", env=env, valgrind=False)
+    outcome = scenarios.run("silent_listeners", lane="tcp", valgrind=False)
     assert sum("no listener of this version of rucx" in line for line in outcome.log) == 2
     assert outcome["report_ms"] < 4900 + 100 * slack
 

@@ -1,52 +1,58 @@
 """rucx at one end and stock UCX at the other, on UCX's wire."""
 
 import re
-import sysconfig
 from pathlib import Path
 
 import pytest
 
-from harness import STOCK_PREFIX, Library, require
-from harness.cases import CaseRunner
-from harness.mpi import OPENMPI5, Launcher
+from harness import Library, connect, require
+from harness.cases import CaseRunner, read_cases
+from harness.mpi import BROKEN, OPENMPI4, OPENMPI5, Launcher
 
 pytestmark = pytest.mark.client
 TESTS = Path(__file__).parent
-DEBIAN = Path("/usr/lib") / sysconfig.get_config_var("MULTIARCH")
 MIXED = {"RUCX_UCX_PEERS": "y"}
 QUIET = {"UCX_MEM_EVENTS": "no", "UCX_WARN_UNUSED_ENV_VARS": "n", "UCX_TCP_CM_REUSEADDR": "y"}
 
-#: Cases of ucp/ whose two processes take the same steps on either library.
-MESSAGES = [
+#: Cases of ucp/ that cannot have a side on each library.
+UNFIT = {
+    "am-largest_header": "each side asks its own library for the length",
+    "buffering-absent_peers_take_what_they_take_on_ucx": "it has more than two processes",
+    "tag_random-any_source": "it has more than two processes",
+}
+#: Cases that two processes on UCX 1.13 fail.
+BEYOND_OLD_UCX = """
+"""
+#: These run between a client and a server too.
+CONNECTED = [
     "tag-expected",
     "tag-probe",
     "tag-synchronous_send_waits_for_the_match",
-    "tag-truncated_synchronous_send_completes",
     "am-sizes_and_protocols",
     "am-reply_endpoint",
     "am-rendezvous_not_fetched",
     "stream-random_pieces",
-]
-ACCESSES = [
-    "rma-contiguous",
     "rma-endpoint_flush",
-    "rma-fence_orders_puts",
-    "atomic-every_operation",
-]
-CASES = [
-    *[(case, "tcp") for case in [*MESSAGES, *ACCESSES, "stream-pairing_and_poll"]],
-    *[(case, "client_tcp") for case in [*MESSAGES, "stream-peer_closes"]],
 ]
 
 
-@pytest.fixture(params=["1.22", pytest.param("1.13", marks=pytest.mark.soak)])
-def ucx(request, stock, tmp_path):
-    if request.param == "1.22":
-        return stock
-    require(DEBIAN / "libucp.so.0")
-    (tmp_path / "debian").mkdir()
-    (tmp_path / "debian/lib").symlink_to(DEBIAN)
-    return Library("ucx", tmp_path / "debian")
+def two_sided_cases():
+    """Those of ucp/ that UCX passes with a process on each side of a TCP connection."""
+    for source in sorted((TESTS / "ucp").glob("*.c")):
+        for name, labels in read_cases(source):
+            case = f"{source.stem}-{name}"
+            if case in UNFIT or "rucx_only" in labels or source.stem == "listener":
+                continue
+            marks = [pytest.mark.soak] if {"soak", "soak_on_ucx"} & set(labels) else []
+            if "tcp" in labels:
+                yield pytest.param(case, "tcp", marks=marks)
+            if {"client", "client_tcp"} & set(labels) or case in CONNECTED:
+                yield pytest.param(case, "client_tcp", marks=marks)
+
+
+@pytest.fixture(params=["ucx", "ucx13"])
+def ucx(request):
+    return Library.find(request.param)
 
 
 @pytest.fixture(params=["rucx_first", "ucx_first"])
@@ -64,13 +70,17 @@ def run_case(compile_c, net):
     return run
 
 
-def packaged(library, program, *arguments, mixed=False):
-    """Runs a program of the UCX 1.22 package, whose run path only a preload overrides."""
-    command = ["stdbuf", "-oL", require(STOCK_PREFIX / "bin" / program), *arguments]
-    if library.is_rucx:
-        return [library.prefix / "bin/rucx", "run", *["--mixed"] * mixed, "--", *command]
-    preloads = ":".join(str(library.prefix / f"lib/libuc{layer}.so.0") for layer in "ptsm")
-    return ["env", f"LD_PRELOAD={preloads}", *command]
+@pytest.fixture
+def packaged(ucx):
+    """The command for a program that comes with UCX, on that UCX or on rucx."""
+
+    def command(library, program, *arguments, mixed=False):
+        words = ["stdbuf", "-oL", require(ucx.prefix / "bin" / program), *arguments]
+        if library.is_rucx:
+            return [library.prefix / "bin/rucx", "run", *["--mixed"] * mixed, "--", *words]
+        return library.command(*words)
+
+    return command
 
 
 def assert_runs_on(process, library):
@@ -79,29 +89,59 @@ def assert_runs_on(process, library):
     assert ("librucx.so" in maps) == library.is_rucx
 
 
-@pytest.mark.parametrize(("case", "link"), CASES)
-def test_case(sides, run_case, case, link):
-    if case.startswith("tag") and sides[1].prefix.name == "debian":
-        pytest.skip("the case reads the info of a receive that ends at once, which UCX 1.13 lacks")
-    if case == "am-sizes_and_protocols" and sides[0].prefix.name == "debian":
-        pytest.skip("UCX 1.13 garbles the header of a generic message, also between two of its own")
-    run_case(sides, case, link, MIXED if link == "tcp" else {})
+@pytest.mark.parametrize("ucx", ["ucx", pytest.param("ucx13", marks=pytest.mark.soak)], indirect=True)
+@pytest.mark.parametrize(("case", "link"), list(two_sided_cases()))
+def test_case(sides, ucx, run_case, case, link):
+    if ucx.is_old and case in BEYOND_OLD_UCX.split():
+        pytest.skip("two processes on UCX 1.13 fail it")
+    needs_setting = link == "tcp" or case.startswith(("rma", "atomic", "flush"))
+    run_case(sides, case, link, MIXED if needs_setting else {})
 
 
+@pytest.mark.parametrize("link", ["tcp", "client_tcp"])
 @pytest.mark.parametrize(
-    ("link", "setting"),
+    "settings",
     [
-        ("tcp", "UCX_ADDRESS_VERSION=v2"),
-        ("tcp", "UCX_ADDRESS_DEBUG_INFO=y"),
-        ("client_tcp", "UCX_ADDRESS_VERSION=v2"),
+        "UCX_ADDRESS_VERSION=v2",
+        "UCX_ADDRESS_DEBUG_INFO=y",
+        "UCX_CM_USE_ALL_DEVICES=n",
+        "UCX_RNDV_SCHEME=get_zcopy",
+        "UCX_RNDV_THRESH=1",
+        "UCX_RNDV_THRESH=inf",
+        "UCX_TCP_RX_SEG_SIZE=8k",
+        "UCX_TCP_RX_SEG_SIZE=8M UCX_TCP_TX_SEG_SIZE=8M",
     ],
 )
-def test_forms_of_addresses(sides, run_case, link, setting):
-    run_case(sides, "am-reply_endpoint", link, MIXED | dict([setting.split("=")]))
+def test_settings_that_both_sides_have(sides, run_case, link, settings):
+    env = MIXED | dict(setting.split("=") for setting in settings.split())
+    run_case(sides, "ucx_peer-large_messages_of_each_kind", link, env)
 
 
-def test_accesses_between_a_client_and_its_server(sides, run_case):
-    run_case(sides, "rma-endpoint_flush", "client_tcp", MIXED)
+def test_first_protocols(sides, run_case):
+    """Dask chose them for years. With them UCX 1.22 has no puts or gets."""
+    run_case(sides, "tag-expected", "client_tcp", {"UCX_PROTO_ENABLE": "n"})
+
+
+@pytest.mark.parametrize("link", ["tcp", "client_tcp"])
+def test_flush_outlasts_a_posted_receive(sides, run_case, link):
+    run_case(sides, "ucx_peer-flush_outlasts_a_posted_receive", link, MIXED)
+
+
+@pytest.mark.parametrize("under_way", [0, 1])
+def test_forced_close_ends_its_message(ucx, rucx, run_case, under_way):
+    env = MIXED | {"UCX_KEEPALIVE_INTERVAL": "200ms", "RUCX_ASYNC_PROGRESS": "n"}
+    case = "ucx_peer-forced_close_ends_its_message"
+    run_case((ucx, rucx), case, "tcp", env, f"under_way={under_way}")
+
+
+@pytest.mark.parametrize("option", ["answer=accept", "answer=reject", "ipv6=1"])
+def test_the_owner_of_a_listener_decides(sides, run_case, option):
+    run_case(sides, "ucx_peer-server_decides", "client", {"UCX_TCP_AF_PRIO": "inet6,inet"} if "ipv6" in option else {}, option)
+
+
+def test_a_busy_server_is_waited_for(rucx, stock, run_case):
+    result = run_case((rucx, stock), "ucx_peer-server_decides", "client", {}, "seconds=6")
+    assert result.output == ""
 
 
 @pytest.mark.parametrize(
@@ -118,7 +158,8 @@ def test_two_of_rucx_keep_shared_memory(rucx, compile_c, net, topic, case):
     assert net.bytes_sent() == 0
 
 
-def test_rucx_with_and_without_the_setting(rucx, net):
+@pytest.mark.parametrize("ucx", ["ucx"], indirect=True)
+def test_rucx_with_and_without_the_setting(rucx, packaged, net):
     server = net.start(packaged(rucx, "ucx_perftest", mixed=True))
     server.expect("Waiting for connection")
     net.run(packaged(rucx, "ucx_perftest", "127.0.0.1", "-t", "ucp_put_lat", "-n", 4, "-w", 1))
@@ -126,9 +167,9 @@ def test_rucx_with_and_without_the_setting(rucx, net):
 
 
 @pytest.mark.parametrize("mode", ["tag", "stream", "am"])
-def test_client_server(sides, compile_c, net_pair, mode):
+def test_client_server(sides, ucx, compile_c, net_pair, mode):
     """Across two hosts, so that each library in turn has the lower address and dials the lane."""
-    program = compile_c(require(STOCK_PREFIX / "share/ucx/examples/ucp_client_server.c"))
+    program = compile_c(next((ucx.prefix / "share").rglob("ucp_client_server.c")))
     for here, there in (net_pair, net_pair[::-1]):
         options = ["stdbuf", "-oL", program, "-c", mode, "-s", 400000]
         server = here.start(sides[0].command(*options, valgrind=False), env=QUIET)
@@ -142,7 +183,7 @@ def test_client_server(sides, compile_c, net_pair, mode):
 
 
 @pytest.mark.parametrize("protocol", [[], ["-A"]], ids=["tag", "am"])
-def test_io_demo_validates_and_reconnects(sides, net, protocol):
+def test_io_demo_validates_and_reconnects(sides, packaged, net, protocol):
     def start(library, *options):
         command = packaged(library, "io_demo", "-q", "-d", "1:512K", *protocol, *options)
         return net.start(command, env=QUIET)
@@ -175,7 +216,23 @@ def test_io_demo_validates_and_reconnects(sides, net, protocol):
     server.expect("disconnection completed")
 
 
-def test_perftest(rucx, stock, net, tmp_path):
+def test_a_silent_host_is_noticed(sides, packaged, net_pair):
+    here, there = net_pair
+    env = QUIET | {f"UCX_TCP_KEEP{name}": "1s" for name in ("IDLE", "INTVL")}
+    env |= {"UCX_TCP_KEEPCNT": "1", "UCX_KEEPALIVE_INTERVAL": "1s"}
+    server = here.start(packaged(sides[0], "io_demo"), env=env)
+    server.expect("started listener")
+    options = ["-i", 0, "-t", "inf", "-c", "inf", "-P", 0.05, here.address]
+    client = there.start(packaged(sides[1], "io_demo", *options), env=env)
+    client.expect(r"total:\d+ \| read")
+    on_rucx, other_host = (server, there) if sides[0].is_rucx else (client, here)
+    other_host.configure("ip", "address", "flush", "dev", "veth0")
+    on_rucx.expect("Endpoint timeout")
+
+
+def test_perftest(sides, packaged, net_pair, tmp_path):
+    """Between two hosts with two links."""
+    connect(*net_pair, 1)
     messages = ["tag_lat", "tag_bw", "tag_sync_lat", "tag_sync_bw", "ucp_am_lat", "ucp_am_bw"]
     messages += ["stream_lat", "stream_bw", "ucp_put_lat", "ucp_put_bw", "ucp_get"]
     atomics = ["ucp_add", "ucp_fadd", "ucp_swap", "ucp_cswap"]
@@ -183,23 +240,24 @@ def test_perftest(rucx, stock, net, tmp_path):
     rows += [(test, 8) for test in atomics]
     batch = tmp_path / "batch"
     batch.write_text("".join(f"{test}_{size} -t {test} -s {size}\n" for test, size in rows))
-    for port, (first, second) in enumerate([(rucx, stock), (stock, rucx)], 13337):
-        options = ["-b", batch, "-p", port, "-n", 4, "-w", 1, "-f"]
-        server = net.start(packaged(first, "ucx_perftest", *options, mixed=True), env=QUIET)
-        server.expect("Waiting for connection")
-        assert_runs_on(server, first)
-        command = packaged(second, "ucx_perftest", "127.0.0.1", *options, mixed=True)
-        output = net.run(command, env=QUIET).stdout
-        assert all(re.search(rf"{test}_{size}\s+4\s", output) for test, size in rows), output
-        server.wait()
+    (here, there), options = net_pair, ["-b", batch, "-n", 4, "-w", 1, "-f"]
+    server = here.start(packaged(sides[0], "ucx_perftest", *options, mixed=True), env=QUIET)
+    server.expect("Waiting for connection")
+    assert_runs_on(server, sides[0])
+    command = packaged(sides[1], "ucx_perftest", here.address, *options, mixed=True)
+    output = there.run(command, env=QUIET).stdout
+    assert all(re.search(rf"{test}_{size}\s+4\s", output) for test, size in rows), output
+    server.wait()
 
 
-@pytest.mark.parametrize(
-    "program", ["point_to_point", pytest.param("collectives", marks=pytest.mark.soak)]
-)
-def test_open_mpi_with_ranks_on_both(rucx, stock, compile_c, net, program):
-    launcher = Launcher(OPENMPI5, stock, compile_c)
+@pytest.mark.parametrize("program", ["point_to_point", "collectives", "one_sided"])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.soak)])
+def test_open_mpi_with_ranks_on_both(rucx, ucx, compile_c, net, program, ranks):
+    launcher = Launcher(OPENMPI4 if ucx.is_old else OPENMPI5, ucx, compile_c)
     binary = launcher.build(TESTS / f"mpi/programs/{program}.c")
     on_rucx = ["env", "EXPECTED_LIBRARY=rucx", rucx.prefix / "bin/rucx", "run", "--all", "--mixed"]
-    launcher.run(net, 1, [binary, ":", "-n", 1, *on_rucx, "--", binary], env=QUIET, timeout=40)
+    job = [binary, *BROKEN.get(launcher.mpi, [])]
+    command = [*job, ":", "-n", ranks, *on_rucx, "--", *job]
+    result = launcher.run(net, ranks, command, env=QUIET, threads=2, timeout=60)
+    assert f"passed on {2 * ranks} ranks" in result.stdout
     assert net.bytes_sent() > 1 << 20

@@ -18,7 +18,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="run", description=__doc__)
     parser.add_argument("what", help=f"{', '.join(TRANSPORTS)}, or a script's file")
     parser.add_argument("seeds", nargs="?", default="1-100", help="such as 17, or 1-5000")
-    parser.add_argument("--library", choices=["ucx", "rucx"], default="rucx")
+    parser.add_argument("--library", choices=["ucx", "ucx13", "rucx"], default="rucx")
     parser.add_argument("--peer", choices=["ucx", "ucx13"], help="the library of the odd ranks")
     parser.add_argument("--print", action="store_true", help="print the scripts and run nothing")
     parser.add_argument("--shrink", action="store_true", help="shrink a seed of each symptom")

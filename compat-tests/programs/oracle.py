@@ -103,7 +103,7 @@ class Oracle:
     def passes_on_ucx(self, script: str) -> bool:
         library = self.peer or Library.find("ucx")
         stock = replace(self, library=library, peer=None, patience=_UCX_PATIENCE)
-        return all(stock.run(script).ok for _ in range(3))
+        return all(stock.run(script).ok for _ in range(10 if self.peer else 3))
 
     def is_failure(self, outcome: Outcome, script: str) -> bool:
         if outcome.ok or not self.library.is_rucx:

@@ -54,11 +54,6 @@ static void on_data(void *handle, ucs_status_t status, size_t length, void *arg)
     request_complete(request, status);
 }
 
-static bool is_old_ucx(void)
-{
-    return !strncmp(ucp_get_version_string(), "1.13.", 5);
-}
-
 ucp_request_param_t request_param(struct request *request, unsigned flags)
 {
     ucp_request_param_t param = {.user_data = request, .cb.send = on_sent};
@@ -70,9 +65,7 @@ ucp_request_param_t request_param(struct request *request, unsigned flags)
                           (flags & MULTI_SEND ? UCP_OP_ATTR_FLAG_MULTI_SEND : 0) |
                           (flags & NO_IMM ? UCP_OP_ATTR_FLAG_NO_IMM_CMPL : 0);
     if (request->step->verb == RECV) {
-        param.op_attr_mask |= UCP_OP_ATTR_FIELD_RECV_INFO;
-        /* UCX 1.13 tells nothing of a receive that ends within its call. */
-        param.op_attr_mask |= is_old_ucx() ? UCP_OP_ATTR_FLAG_NO_IMM_CMPL : 0;
+        param.op_attr_mask |= UCP_OP_ATTR_FIELD_RECV_INFO | flag_for_receive_info();
         param.cb.recv = on_tag;
         param.recv_info.tag_info = &request->info;
     } else if (request->step->verb == READ) {

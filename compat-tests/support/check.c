@@ -75,11 +75,16 @@ long option_long(const char *name, long fallback)
     return value;
 }
 
-bool is_rucx(void)
+const char *mapped_library(void)
 {
     Dl_info info;
     CHECK(dladdr(dlsym(RTLD_NEXT, "ucp_init_version"), &info));
-    return strstr(basename(info.dli_fname), "librucx") != NULL;
+    return strstr(basename(info.dli_fname), "librucx") ? "rucx" : "ucx";
+}
+
+bool is_rucx(void)
+{
+    return !strcmp(mapped_library(), "rucx") && !option("peer_library", NULL);
 }
 
 int main(int argc, char **argv)
@@ -93,7 +98,7 @@ int main(int argc, char **argv)
     }
     options = argv + 2;
 
-    const char *mapped = is_rucx() ? "rucx" : "ucx";
+    const char *mapped = mapped_library();
     CHECKF(!strcmp(option("library", mapped), mapped), "the library in use is %s", mapped);
 
     for (size_t i = 0; i < case_count; i++) {

@@ -58,6 +58,16 @@ __attribute__((format(printf, 1, 2))) void note(const char *format, ...);
 const char *option(const char *name, const char *fallback);
 long option_long(const char *name, long fallback);
 
+/* "rucx" or "ucx". */
+const char *mapped_library(void);
+/* Whether all processes of the case run on rucx. */
 bool is_rucx(void);
+
+/* UCX 1.13 tells nothing of a tagged receive that ends within its call, and this flag rules those out. */
+static inline uint32_t flag_for_receive_info(void)
+{
+    return strncmp(ucp_get_version_string(), "1.13.", 5) ? 0 : UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+}
+
 /* For the functions that a program gives the library. Fails on the thread that rucx starts. */
 void check_own_thread(void);

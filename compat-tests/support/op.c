@@ -52,7 +52,7 @@ ucp_request_param_t *op_send(struct op *op)
 
 ucp_request_param_t *op_tag_recv(struct op *op)
 {
-    reset(op, UCP_OP_ATTR_FIELD_RECV_INFO)->cb.recv = on_tag_recv;
+    reset(op, UCP_OP_ATTR_FIELD_RECV_INFO | flag_for_receive_info())->cb.recv = on_tag_recv;
     op->param.recv_info.tag_info = &op->info;
     return &op->param;
 }

@@ -28,7 +28,7 @@ static void restart_on(const char *directory, int socket)
     for (char *word = line; word < line + length && count < 63; word += strlen(word) + 1) {
         if (strncmp(word, "library=", 8)) argv[count++] = word;
     }
-    argv[count] = is_rucx() ? "library=ucx" : "library=rucx";
+    argv[count] = strcmp(mapped_library(), "ucx") ? "library=ucx" : "library=rucx";
     snprintf(number, sizeof(number), "%d", dup(socket));
     setenv("PARENT_SOCKET", number, 1);
     setenv("LD_LIBRARY_PATH", directory, 1);

@@ -1,8 +1,10 @@
-/* test_ucx_peers.py runs this with the origin on stock UCX and the target on rucx. */
-#include "pair.h"
+/* What only a pair of both libraries can get wrong. test_ucx_peers.py runs these. */
+#include "common.h"
 
-/* The target maps the first half of its memory, and the origin puts a word at the option `offset`.
- * UCX's keys name no range, so the origin uses one of its own. */
+#include <unistd.h>
+
+/* The target, on rucx, maps the first half of its memory, and the origin puts a word at the option
+ * `offset`. UCX's keys name no range, so the origin uses one of its own. */
 CASE(put_is_refused, scripted)
 {
     static uint8_t memory[8192], zeroes[8192];
@@ -24,5 +26,170 @@ CASE(put_is_refused, scripted)
         CHECK(!memcmp(memory, zeroes, sizeof(memory)));
     }
     region_unmap(&region);
+    pair_close();
+}
+
+CASE(flush_outlasts_a_posted_receive, scripted)
+{
+    pair_open(UCP_FEATURE_TAG);
+    pair_warm_up();
+    for (int round = 0; round < 10; round++) {
+        void *data = origin ? pattern_new(LARGE, 1) : zeroed(LARGE);
+        struct op op;
+        if (target) op_start_recv(&op, target->worker, data, LARGE, 1);
+        meet();
+        if (origin) {
+            op_start_send(&op, origin->ep, data, LARGE, 1);
+            CHECK_OK(ep_flush(origin->ep));
+            memset(data, 0, LARGE);
+        }
+        CHECK_OK(OP_WAIT(&op));
+        if (target) CHECK_PATTERN(data, LARGE, 1);
+        free(data);
+    }
+    pair_close();
+}
+
+/* The origin, on UCX, closes by force while a message waits for its receive. With the option
+ * under_way=1 it does so when the message fills the socket, and may so cut a frame short. */
+CASE(forced_close_ends_its_message, scripted)
+{
+    size_t length = 64 * MIB;
+    bool is_under_way = option_long("under_way", 0);
+    pair_open_with((struct pair_setup){.context.features = UCP_FEATURE_TAG, .peer_errors = true});
+    pair_warm_up();
+    void *data = zeroed(length);
+    struct op op;
+    if (origin) {
+        op_start_send(&op, origin->ep, data, length, 1);
+        meet();
+        progress_for(is_under_way ? 0.1 : 0);
+        peer_send(other, "", 1);
+        ep_close(origin->ep, UCP_EP_CLOSE_FLAG_FORCE);
+        origin->ep = NULL;
+        CHECK(OP_WAIT(&op) != UCS_OK);
+    } else {
+        await_arrival(target->worker, 1);
+        if (is_under_way) op_start_recv(&op, target->worker, data, length, 1);
+        meet_idle();
+        peer_recv_idle(other, (char[1]){0}, 1);
+    }
+    meet();
+    if (target && !is_under_way) op_start_recv(&op, target->worker, data, length, 1);
+    if (target) CHECK_STATUS(OP_WAIT(&op), UCS_ERR_CONNECTION_RESET);
+    meet();
+
+    /* The two workers can go on with new endpoints. */
+    struct side *side = origin ?: target;
+    if (target) ep_close(target->ep, UCP_EP_CLOSE_FLAG_FORCE);
+    progress_for(A_WHILE);
+    side->ep = ep_open_to_peer(side->worker, other, &side->failure);
+    pair_warm_up();
+    if (origin) send_pattern(origin->ep, LARGE, 2);
+    if (target) recv_pattern(target->worker, LARGE, 2);
+    free(data);
+    pair_close();
+}
+
+/* The server makes no call for the option `seconds`, and then gives the option `answer`. */
+CASE(server_decides, scripted)
+{
+    struct peer peer = peer_fork();
+    struct node node = node_open_with(
+        &(ucp_params_t){.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG},
+        &(ucp_worker_params_t){.field_mask = UCP_WORKER_PARAM_FIELD_CLIENT_ID, .client_id = 77});
+    bool accepts = !strcmp(option("answer", "accept"), "accept");
+    struct ep_failure failure;
+    struct server server;
+    ucp_ep_h ep = NULL;
+    if (peer.is_parent) {
+        server_open(&server, node.worker, loopback(option_long("ipv6", 0) ? AF_INET6 : AF_INET, 0));
+        peer_send(&peer, &server.address, sizeof(server.address));
+        sleep(option_long("seconds", 0));
+        ucp_conn_request_h request = server_next(&server);
+        ucp_conn_request_attr_t attr = {.field_mask = UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID};
+        CHECK_OK(ucp_conn_request_query(request, &attr));
+        CHECK_EQ(attr.client_id, 77);
+        if (accepts) {
+            ep = accept_request(request, node.worker, &failure);
+            recv_pattern(node.worker, LARGE, 1);
+        } else {
+            CHECK_OK(ucp_listener_reject(server.listener, request));
+        }
+        peer_barrier(&peer);
+        CHECK_EQ(server.arrived, 1);
+        ucp_listener_destroy(server.listener);
+    } else {
+        peer_recv(&peer, &server.address, sizeof(server.address));
+        ucp_ep_params_t params = client_params(&server.address, &failure);
+        params.flags |= UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID;
+        CHECK_OK(ucp_ep_create(node.worker, &params, &ep));
+        if (accepts) {
+            send_pattern(ep, LARGE, 1);
+        } else {
+            WAIT_UNTIL(failure.calls);
+            CHECK_STATUS(failure.status, UCS_ERR_REJECTED);
+        }
+        peer_barrier(&peer);
+    }
+    if (ep) ep_close(ep, UCP_EP_CLOSE_FLAG_FORCE);
+    node_close(&node);
+    if (peer.is_parent) peer_exit();
+}
+
+static ucs_status_t on_message(void *arg, const void *header, size_t header_length, void *data,
+                               size_t length, const ucp_am_recv_param_t *param)
+{
+    void *buffer = ((void **)arg)[0];
+    struct op *op = ((void **)arg)[1];
+    CHECK(param->reply_ep == target->ep);
+    CHECK_PATTERN(header, header_length, 2);
+    if (param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) {
+        op_start(op, ucp_am_recv_data_nbx(target->worker, data, buffer, length, op_data_recv(op)));
+        return UCS_INPROGRESS;
+    }
+    memcpy(buffer, data, length);
+    op_start(op, NULL);
+    return UCS_OK;
+}
+
+/* Tagged, active, stream, put and get, at sizes of one frame and of many. */
+CASE(large_messages_of_each_kind, scripted)
+{
+    static const size_t sizes[] = {100, 60000, 200000, 9 * MIB};
+    pair_open(ALL_FEATURES);
+    for (const size_t *size = sizes; size < sizes + COUNT_OF(sizes); size++) {
+        note("size %zu", *size);
+        struct window window = window_open(REGISTERED, *size);
+        void *out = pattern_new(*size, 2), *in = zeroed(*size);
+        struct op op;
+        op_data_recv(&op);
+        void *arg[] = {in, &op};
+        if (target) set_am_handler(target->worker, 0, on_message, arg, UCP_AM_FLAG_WHOLE_MSG);
+        meet();
+        if (origin) {
+            send_pattern(origin->ep, *size, 1);
+            ucp_request_param_t reply = {0};
+            with_flags(&reply, UCP_AM_SEND_FLAG_REPLY);
+            CHECK_OK(WAIT(ucp_am_send_nbx(origin->ep, 0, out, 50, out, *size, &reply)));
+            CHECK_OK(WAIT(ucp_stream_send_nbx(origin->ep, out, *size, NO_PARAM)));
+            uint64_t address = window.address;
+            CHECK_OK(WAIT(ucp_put_nbx(origin->ep, out, *size, address, window.rkey, NO_PARAM)));
+            CHECK_OK(ep_flush(origin->ep));
+            CHECK_OK(WAIT(ucp_get_nbx(origin->ep, in, *size, address, window.rkey, NO_PARAM)));
+        } else {
+            recv_pattern(target->worker, *size, 1);
+            CHECK_OK(OP_WAIT(&op));
+            CHECK_PATTERN(in, *size, 2);
+            memset(in, 0, *size);
+            with_flags(op_data_recv(&op), UCP_STREAM_RECV_FLAG_WAITALL);
+            op_start(&op, ucp_stream_recv_nbx(target->ep, in, *size, &op.info.length, &op.param));
+            CHECK_OK(OP_WAIT(&op));
+        }
+        CHECK_PATTERN(in, *size, 2);
+        window_close(&window);
+        free(out);
+        free(in);
+    }
     pair_close();
 }

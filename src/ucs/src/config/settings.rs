@@ -81,6 +81,9 @@ pub struct Settings {
     pub async_progress: bool,
     /// Whether addresses and keys are ones that UCX reads, and its workers are admitted.
     pub ucx_peers: bool,
+    /// What a peer on UCX is taken to have for `UCX_TCP_RX_SEG_SIZE` and `UCX_CM_USE_ALL_DEVICES`.
+    pub ucx_segment: usize,
+    pub ucx_all_devices: bool,
     /// The most TCP connections to one peer.
     pub tcp_streams: usize,
     /// How long a TCP address may take to accept a connection. Always finite.
@@ -133,6 +136,8 @@ impl Default for Settings {
             yield_when_crowded: true,
             async_progress: true,
             ucx_peers: false,
+            ucx_segment: 64 << 10,
+            ucx_all_devices: true,
             tcp_streams: 4,
             connect_timeout: Duration::from_secs(30),
             silence_warning: Some(SILENCE),
@@ -577,6 +582,24 @@ pub(super) static TABLE: &[Setting] = &[
               connect to a worker can then send it messages, and access its mapped memory.",
         is_list: false,
         apply: |s, text| value::boolean(text).map(|is_on| s.ucx_peers = is_on),
+    },
+    Setting {
+        name: "UCX_TCP_RX_SEG_SIZE",
+        default: "64K",
+        doc: "The longest frame that peers on stock UCX take. rucx sends them none over 64 KiB in any case.",
+        is_list: false,
+        apply: |s, text| {
+            s.ucx_segment = value::size(text)?.finite(s.ucx_segment).unwrap_or(usize::MAX);
+            Ok(())
+        },
+    },
+    Setting {
+        name: "UCX_CM_USE_ALL_DEVICES",
+        default: "y",
+        doc: "Must have the value that it has for a client or server on stock UCX. Between two processes \
+              on rucx it does nothing, and UCX_NET_DEVICES chooses the devices.",
+        is_list: false,
+        apply: |s, text| value::boolean(text).map(|is_on| s.ucx_all_devices = is_on),
     },
     Setting {
         name: "RUCX_TCP_STREAMS",

@@ -63,6 +63,8 @@ fn every_setting_reaches_its_field() {
         RUCX_YIELD=n
         RUCX_ASYNC_PROGRESS=n
         RUCX_UCX_PEERS=y
+        UCX_TCP_RX_SEG_SIZE=8k
+        UCX_CM_USE_ALL_DEVICES=n
         RUCX_TCP_STREAMS=16
         RUCX_SILENCE_WARNING=inf
         RUCX_REPORT_DIR=/d
@@ -100,6 +102,8 @@ fn every_setting_reaches_its_field() {
         yield_when_crowded: false,
         async_progress: false,
         ucx_peers: true,
+        ucx_segment: 8 << 10,
+        ucx_all_devices: false,
         tcp_streams: 16,
         connect_timeout: Duration::from_millis(250),
         silence_warning: None,

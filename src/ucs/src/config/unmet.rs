@@ -32,7 +32,7 @@ pub(super) static UNMET: &[Unmet] = &[
     unmet("PLUGIN_PATH", "", "rucx loads no plug-ins"),
     unmet("SELF_NUM_DEVICES", "1", "UCX_TLS=^self turns that transport off"),
     unmet("MAX_NUM_EPS", "inf 256", "only UCX_RC_MAX_NUM_EPS limits endpoints"),
-    unmet("CM_USE_ALL_DEVICES TCP_PREFER_DEFAULT", "y", DEVICES),
+    unmet("TCP_PREFER_DEFAULT", "y", DEVICES),
     unmet("SINGLE_NET_DEVICE", "n", DEVICES),
     unmet("SOURCE_ADDRESS", "", DEVICES),
     unmet("PROTO_EMULATION_ENABLE", "y", "puts and gets travel as messages where they must"),

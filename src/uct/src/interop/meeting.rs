@@ -27,9 +27,10 @@ use ucs::{
 
 use super::{
     address::{Address, Device, Entry, Lane},
-    frame::{Frame, Head, PREFIX, kind},
+    frame::{Frame, PREFIX},
     iface::Arrival,
-    sessions::endpoint_id,
+    inbound::pong,
+    pairing::endpoint_id,
     setup::{Card, Opening, Wireup, step},
 };
 use crate::{Connection, tcp};
@@ -97,9 +98,7 @@ async fn expect(lane: &Socket, steps: &[u8]) -> Result<Wireup> {
                 let wireup = Wireup::decode(body).filter(|it| steps.contains(&it.step));
                 return wireup.ok_or_else(unintelligible);
             }
-            Some(Frame::Ping(number)) => {
-                write(lane, &Head::new(kind::PONG).half(number).with(&[])).await?
-            }
+            Some(Frame::Ping(number)) => write(lane, &pong(number)).await?,
             Some(Frame::Keepalive) => {}
             _ => return Err(unintelligible()),
         }
@@ -189,8 +188,8 @@ impl Side {
         Card {
             endpoint: endpoint_id(0),
             error_mode: self.error_mode,
-            chooses_again: true,
-            is_old: false,
+            is_first_version: true,
+            is_numbered: true,
             address,
         }
         .encode()
@@ -285,6 +284,9 @@ impl Side {
         let steps = async {
             self.join(&card.address, 1).await?;
             write(&control, &header(0, Status::OK)).await?;
+            if !card.chooses_again(&self.settings) {
+                return Ok(());
+            }
             let offer = expect(&self.lanes[0].socket, &[step::OFFER]).await?;
             let would_dial = |it: &Entry| matches!(it.device, Device::Ip(ip) if ip < self.ip);
             if !self.ip.is_loopback() && offer.address.entries.iter().any(would_dial) {
@@ -326,7 +328,7 @@ impl Request {
 
     pub async fn accept(mut self, sockets: [SocketAddr; 2]) -> Result<Connection> {
         let mut side = Side::new(sockets, self.card.error_mode, &self.settings)?;
-        side.claims_writes = self.card.is_old;
+        side.claims_writes = self.card.may_be_old();
         side.listen()?;
         let (control, card) =
             (self.control.take().expect("a request is answered once"), &self.card);
@@ -335,7 +337,7 @@ impl Request {
         control.read_exact(&mut [0; HEADER]).await.map_err(gone)?;
         let steps = async {
             side.join(&card.address, 1).await?;
-            if !card.chooses_again {
+            if !card.chooses_again(&side.settings) {
                 return Ok(());
             }
             let offer = side.wireup(step::OFFER, card.endpoint, []);

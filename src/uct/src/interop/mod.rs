@@ -9,20 +9,26 @@
 //! | `address`, `key`, `frame`, `setup` | The formats, with no I/O |
 //! | `meeting` | Wire-up of a client and a server, on the service thread |
 //! | `door` | The port behind a worker's address, and dialing a UCX worker |
-//! | `sessions` | What is known of each peer, and which sockets lead to it |
-//! | `inbound`, `outbound` | The translation, in each direction |
-//! | `iface` | The transport that UCP sees |
+//! | `sessions`, `pairing` | Which sockets lead to each peer, and what is known of its endpoints |
+//! | `reader`, `inbound`, `letters` | From sockets to frames, to messages, and to their order |
+//! | `outbound`, `flush` | From messages to frames |
+//! | `iface`, `ep` | The transport that UCP sees |
 
 mod address;
 mod door;
+mod ep;
+mod flush;
 mod frame;
 #[cfg(any(fuzzing, test))]
 pub(crate) mod fuzz;
 mod iface;
 mod inbound;
 pub(crate) mod key;
+mod letters;
 pub(crate) mod meeting;
 mod outbound;
+mod pairing;
+mod reader;
 mod sessions;
 mod setup;
 
@@ -33,5 +39,5 @@ pub use self::{
     meeting::Introduction,
 };
 
-/// The longest frame that is taken. UCX's are at most 64 KiB, unless its segment sizes are raised.
-pub(crate) const MAX_FRAME: usize = 4 << 20;
+/// The longest frame that is taken. UCX's are at most 64 KiB, but Dask's manual raises them to 8 MiB.
+pub(crate) const MAX_FRAME: usize = 64 << 20;

@@ -3,11 +3,14 @@
 //! A frame is always taken whole, so that an answer of the transport's own can follow at any time.
 //! A message may block between two of its frames.
 
-use ucs::{Key, Status};
+use ucs::{Key, Status, config::Settings};
 
 use super::{
+    flush::Then,
     frame::{ATOMIC_OPS, Active, Head, kind},
-    sessions::{Asked, Fault, HIDDEN, Session, SessionKey, Sessions, Then},
+    inbound::pong,
+    pairing::HIDDEN,
+    sessions::{Announced, Asked, ChannelKey, Fault, Session, SessionKey, Sessions},
 };
 use crate::{
     Gather, Sent,
@@ -15,14 +18,22 @@ use crate::{
     message::{BUFFERED, Envelope, Message, NONE, status_from},
 };
 
-/// The most bytes of a user's in one frame. With any fields, that fits UCX's usual segment of 64 KiB.
-pub(super) const FRAGMENT: usize = (64 << 10) - 64;
+/// UCX's usual segment, and the most that a frame's fields take of it.
+const SEGMENT: usize = 64 << 10;
+const FIELDS: usize = 64;
 /// Names an exchange whose old value nobody wants. UCX has those only as fetches.
 pub(super) const POSTED: u64 = u64::MAX;
 
+/// The most bytes of a user's in one frame. UCX overruns its buffer for a frame that is longer than its
+/// segment, and a worker's address does not say how long that is.
+pub(super) fn fragment(settings: &Settings) -> usize {
+    settings.ucx_segment.clamp(4 * FIELDS, SEGMENT) - FIELDS
+}
+
 /// A message of which some frames have left.
 pub(super) struct Sending {
-    /// The id of the peer's endpoint, if the frames need one.
+    /// The number and the id of the peer's endpoint, if the frames need one.
+    number: u16,
     endpoint: u64,
     name: u64,
     /// How many bytes of its data have left.
@@ -33,7 +44,7 @@ pub(super) struct Sending {
 }
 
 /// The number of the peer's endpoint whose id the frames of a message need.
-fn endpoint_for(message: Message, length: usize) -> Result<Option<u16>, Fault> {
+fn endpoint_for(message: Message, is_one_frame: bool) -> Result<Option<u16>, Fault> {
     let paired = |number: u64| {
         let number = u16::try_from(number).ok().filter(|it| *it != HIDDEN);
         number.map(Some).ok_or("UCX pairs only the first 65,535 endpoints between two workers")
@@ -43,7 +54,7 @@ fn endpoint_for(message: Message, length: usize) -> Result<Option<u16>, Fault> {
         Message::Active { envelope } | Message::ActiveRts { envelope, .. } => {
             match (Envelope::unpack(envelope).reply, message) {
                 (Some(number), _) => paired(number.into()),
-                (None, Message::Active { .. }) if length <= FRAGMENT => Ok(None),
+                (None, Message::Active { .. }) if is_one_frame => Ok(None),
                 (None, _) => Ok(Some(HIDDEN)),
             }
         }
@@ -70,13 +81,13 @@ impl Session {
         sending: &mut Sending,
         (length, left): (usize, usize),
     ) -> Result<Option<Head>, Fault> {
-        let Sending { endpoint, name, is_begun, .. } = *sending;
+        let Sending { number, endpoint, name, is_begun, .. } = *sending;
         let (offset, is_last) = (sending.offset as u64, length == left);
         let mut end_with =
             |words: &[u64]| sending.tail.extend(words.iter().flat_map(|it| it.to_le_bytes()));
         let first = |kind, tag| Head::new(kind).word(tag).word(left as u64).word(name);
         let mut announce = |word, op: u64, length: u64, is_active: bool| {
-            self.announced.insert(op, (length & !BUFFERED) as usize);
+            self.announced.insert(op, Announced { number, length: (length & !BUFFERED) as usize });
             let head = Head::new(kind::RTS).word(word).word(endpoint).word(op + 1);
             head.word(0).word(length & !BUFFERED).byte(is_active.into())
         };
@@ -113,7 +124,7 @@ impl Session {
             }
             Message::Stream { .. } => Head::new(kind::STREAM).word(endpoint),
             Message::Rtr { op, sink, .. } => {
-                let Some(Asked::Announced { request, length, is_requested }) =
+                let Some(Asked::Announced { request, length, is_requested, .. }) =
                     self.asked.get_mut(Key::from_bits(op))
                 else {
                     return Ok(None);
@@ -165,7 +176,7 @@ impl Session {
             // UCX does not answer a message whose bytes it has asked for.
             if let Some(op) = op {
                 self.transfers.ended += 1;
-                self.hold(super::inbound::Letter::bare(Message::ats(op, Status::OK)));
+                self.letters.post(Message::ats(op, Status::OK));
             }
         }
         Some(Head::new(kind).word(request))
@@ -218,16 +229,6 @@ fn memory_type(region: u64) -> u32 {
 }
 
 impl Sessions {
-    /// Asks the peer to say when it has had all that was sent.
-    pub fn ping(&mut self, key: SessionKey, then: Then) -> Result<(), Fault> {
-        let Some(session) = self.all.get_mut(key) else { return Ok(()) };
-        session.last_ping = session.last_ping.wrapping_add(1);
-        session.pings.push_back((session.last_ping, session.messages.begun, then));
-        let frame = Head::new(kind::PING).word(0).word(0).half(session.last_ping).with(&[]);
-        let sender = session.sender.unwrap_or(Key::NONE);
-        self.tell(sender, &frame)
-    }
-
     /// UCP has carried out the peer's first `writes` writes.
     fn report(&mut self, key: SessionKey, writes: u64, status: Status) -> Result<(), Fault> {
         (status == Status::OK).then_some(()).ok_or("its put or atomic was refused")?;
@@ -252,6 +253,13 @@ impl Sessions {
         if session.end.is_some() || !self.channels.get(sender).is_some_and(|it| it.ep.has_room()) {
             return Ok(Sent::Blocked);
         }
+        if let Message::Ats { op, .. } = message
+            && let Some(&Asked::Ping { on, number }) = session.asked.get(Key::from_bits(op))
+        {
+            session.asked.remove(Key::from_bits(op));
+            self.tell(on, &pong(number))?;
+            return Ok(self.state_of(sender));
+        }
         match message {
             // After a close, the end of the connection is the answer.
             Message::Confirm { .. }
@@ -271,8 +279,13 @@ impl Sessions {
             _ if self.send_frames(key, message, payload)? => {}
             _ => return Ok(Sent::Blocked),
         }
-        let is_staged = self.channels.get(sender).is_some_and(|it| it.ep.unwritten() > 0);
-        Ok(if is_staged { Sent::Staged } else { Sent::Done })
+        Ok(self.state_of(sender))
+    }
+
+    /// That of a message which a channel has taken.
+    fn state_of(&self, channel: ChannelKey) -> Sent {
+        let is_staged = self.channels.get(channel).is_some_and(|it| it.ep.unwritten() > 0);
+        if is_staged { Sent::Staged } else { Sent::Done }
     }
 
     /// False if the message has to be offered again.
@@ -282,10 +295,11 @@ impl Sessions {
         message: Message,
         payload: &mut impl Gather,
     ) -> Result<bool, Fault> {
+        let fragment = fragment(&self.worker.settings);
         let mut sending = match self.all.get_mut(key).and_then(|it| it.sending.take()) {
             Some(sending) => sending,
             None => {
-                let number = endpoint_for(message, payload.remaining())?;
+                let number = endpoint_for(message, payload.remaining() <= fragment)?;
                 let endpoint = number.map_or(Ok(Some(0)), |number| self.resolve(key, number))?;
                 let Some(session) = self.all.get_mut(key) else { return Ok(false) };
                 session.awaited = number.filter(|_| endpoint.is_none());
@@ -296,7 +310,8 @@ impl Sessions {
                         .drain(Envelope::unpack(envelope).header, |it| tail.extend_from_slice(it));
                 }
                 session.next_name = session.next_name.wrapping_add(1);
-                Sending { endpoint, name: session.next_name, offset: 0, is_begun: false, tail }
+                let (number, name) = (number.unwrap_or(HIDDEN), session.next_name);
+                Sending { number, endpoint, name, offset: 0, is_begun: false, tail }
             }
         };
         let Some(session) = self.all.get_mut(key) else { return Ok(false) };
@@ -305,7 +320,9 @@ impl Sessions {
         };
         loop {
             let left = payload.remaining();
-            let length = left.min(FRAGMENT - sending.tail.len());
+            let room = fragment.checked_sub(sending.tail.len());
+            let length =
+                left.min(room.ok_or("a header is longer than UCX_TCP_RX_SEG_SIZE allows")?);
             let Some(mut head) = session.head(message, &mut sending, (length, left))? else {
                 payload.drain(left, |_| {});
                 return Ok(true);
@@ -329,13 +346,6 @@ impl Sessions {
         if !session.letters.is_empty() {
             self.list(key);
         }
-        while let Some(session) = self.all.get_mut(key)
-            && let Some(&(_, then)) =
-                session.after_transfers.front().filter(|it| it.0 <= session.transfers.ended)
-        {
-            session.after_transfers.pop_front();
-            self.ping(key, then)?;
-        }
-        Ok(true)
+        self.ping_after_transfers(key).map(|()| true)
     }
 }

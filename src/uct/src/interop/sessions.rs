@@ -1,45 +1,35 @@
 //! What is known of each UCX peer, and which sockets lead to it.
 //!
-//! A *session* is the lane of one link of UCP's, and a *channel* one socket. A UCX worker dials a
-//! socket for each endpoint, and may send tagged messages on it without ever saying who it is. Such
-//! a channel has a nameless session of its own, until a wire-up message moves it to its worker's.
+//! A *session* is the lane of one link of UCP's, and a *channel* one socket.
 
-use std::{collections::VecDeque, fmt::Display, net::SocketAddr, sync::Arc};
+use std::{
+    collections::{VecDeque, hash_map::Entry},
+    fmt::Display,
+    net::SocketAddr,
+    sync::Arc,
+};
 
 use rustc_hash::FxHashMap;
-use ucs::{Key, Result, Slab, Status};
+use ucs::{Key, Result, Slab, Status, os::service::Task};
 
 use super::{
     Door,
-    address::peer_id,
-    iface::Arrival,
-    inbound::{Letter, Streaming},
+    flush::Then,
+    letters::{Letters, Streaming},
     outbound::Sending,
-    setup::{Wireup, step},
+    reader::Partial,
 };
-use crate::{Connection, Ep, Notice, Purpose, Worker, md::Region, message::Message, tcp::TcpEp};
+use crate::{Ep, Worker, message::Message, tcp::TcpEp};
 
 pub(super) type SessionKey = Key<Session>;
 pub(super) type ChannelKey = Key<Channel>;
 /// Why a peer is dropped.
 pub(super) type Fault = &'static str;
 
-/// The number of the endpoint that UCX makes for rucx's own use, and pairs with none of its user's.
-/// No user can close it, so it serves all messages that need an endpoint but no particular one.
-pub(super) const HIDDEN: u16 = u16::MAX;
 /// A peer that leaves this many bytes of answers unread is dropped.
 const MAX_UNREAD: usize = 64 << 20;
 /// Likewise one with this many operations or writes that wait for an answer.
 pub(super) const MAX_ASKED: usize = 1 << 23;
-
-/// UCX takes zero for no id.
-pub(super) fn endpoint_id(number: u16) -> u64 {
-    u64::from(number) + 1
-}
-
-pub(super) fn endpoint_number(id: u64) -> Result<u16, Fault> {
-    id.wrapping_sub(1).try_into().or(Err("it named an endpoint that does not exist"))
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Use {
@@ -54,18 +44,28 @@ pub(super) enum Use {
 }
 
 pub(super) struct Channel {
+    pub key: ChannelKey,
     pub ep: TcpEp,
     pub session: SessionKey,
     pub used_for: Use,
     /// Where the worker that has dialed it listens.
-    interface: Option<SocketAddr>,
-    /// A frame that is read to its end before it is looked at: its kind, its bytes, and how many have come.
-    pub partial: Option<(u8, Vec<u8>, usize)>,
+    pub interface: Option<SocketAddr>,
+    /// That of the peer's endpoint which sends on it, once that is known.
+    pub number: Option<u16>,
+    /// Asks at intervals whether that endpoint still exists.
+    pub checks: Option<Task>,
+    /// Whether the answer has been no since the last bytes came.
+    pub is_doubted: bool,
+    pub partial: Option<Partial>,
+    /// An unfinished message, and those that have begun after it.
+    pub letters: Letters,
 }
 
 impl Channel {
-    pub fn new(ep: TcpEp, used_for: Use, interface: Option<SocketAddr>) -> Self {
-        Self { ep, session: Key::NONE, used_for, interface, partial: None }
+    pub fn new(key: ChannelKey, ep: TcpEp, used_for: Use, interface: Option<SocketAddr>) -> Self {
+        let (number, checks, is_doubted, partial, letters) = Default::default();
+        let session = Key::NONE;
+        Self { key, ep, session, used_for, interface, number, checks, is_doubted, partial, letters }
     }
 }
 
@@ -73,7 +73,7 @@ impl Channel {
 pub(super) enum Who {
     #[default]
     Nameless,
-    /// With its [id](peer_id).
+    /// With its [id](super::address::peer_id).
     Worker(u64),
     /// A client or a server, with the id of its one endpoint.
     Endpoint(u64),
@@ -86,6 +86,7 @@ pub(super) enum Asked {
         request: u64,
     },
     Announced {
+        on: ChannelKey,
         request: u64,
         length: usize,
         is_requested: bool,
@@ -104,15 +105,17 @@ pub(super) enum Asked {
         request: u64,
         width: usize,
     },
+    Ping {
+        on: ChannelKey,
+        number: u32,
+    },
 }
 
-/// What follows once the peer has had all that was sent.
+/// A message that UCP has announced to the peer's endpoint with this number.
 #[derive(Clone, Copy)]
-pub(super) enum Then {
-    Answer(u64),
-    /// The same, but announced messages that the peer has asked for by then have to arrive too.
-    AnswerAfterTransfers(u64),
-    HangUp,
+pub(super) struct Announced {
+    pub number: u16,
+    pub length: usize,
 }
 
 /// How many of something have been begun, and how many of those have ended. They end in order.
@@ -142,8 +145,7 @@ pub(super) struct Session {
 
     /// The message that UCP is being given a piece at a time, and those that wait behind it.
     pub streaming: Option<Streaming>,
-    pub letters: VecDeque<Letter>,
-    pub held: usize,
+    pub letters: Letters,
     pub asked: Slab<Asked>,
     /// The peer's endpoints that wait to hear of a write, oldest first, and how many have heard.
     pub writers: VecDeque<u64>,
@@ -154,8 +156,8 @@ pub(super) struct Session {
     pub awaited: Option<u16>,
     /// Names the next message of several frames. UCX has one table of these for all its peers.
     pub next_name: u64,
-    /// The lengths of UCP's announced messages that the peer has not asked for.
-    pub announced: FxHashMap<u64, usize>,
+    /// UCP's announced messages that the peer has not asked for.
+    pub announced: FxHashMap<u64, Announced>,
     pub transfers: Count,
     pub after_transfers: VecDeque<(u64, Then)>,
     /// The bytes still to come for each get of UCP's, or none for an atomic.
@@ -192,16 +194,16 @@ pub(super) struct Sessions {
     pub all: Slab<Session>,
     pub channels: Slab<Channel>,
     pub by_peer: FxHashMap<u64, SessionKey>,
+    /// The channels of the nameless sessions, by their interfaces.
+    pub nameless: FxHashMap<SocketAddr, Vec<ChannelKey>>,
     /// The sessions that may have something for UCP without a socket being read.
     pub due: VecDeque<SessionKey>,
-    /// The region that a peer accessed last.
-    pub last_region: Option<Arc<Region>>,
 }
 
 impl Sessions {
     pub fn new(worker: &Arc<Worker>, door: Option<Arc<Door>>) -> Self {
-        let (all, channels, by_peer, due) = Default::default();
-        Self { worker: worker.clone(), door, all, channels, by_peer, due, last_region: None }
+        let (all, channels, by_peer, nameless, due) = Default::default();
+        Self { worker: worker.clone(), door, all, channels, by_peer, nameless, due }
     }
 
     pub fn open(&mut self, who: Who) -> SessionKey {
@@ -220,6 +222,11 @@ impl Sessions {
             return Ok(());
         };
         added.session = key;
+        match (session.who, added.interface) {
+            (Who::Nameless, Some(it)) => self.nameless.entry(it).or_default().push(channel),
+            (Who::Endpoint(_), _) => added.number = Some(0),
+            _ => {}
+        }
         added.ep.pause(session.is_paused);
         session.channels.push(channel);
         session.sender = session.sender.or((added.used_for == Use::Frames).then_some(channel));
@@ -229,10 +236,23 @@ impl Sessions {
     /// Forgets a session, and closes its sockets.
     pub fn remove(&mut self, key: SessionKey) {
         let Some(session) = self.all.remove(key) else { return };
-        session.channels.into_iter().for_each(|channel| drop(self.channels.remove(channel)));
+        session.channels.into_iter().for_each(|channel| drop(self.take_channel(channel)));
         if let Who::Worker(peer) = session.who {
             self.by_peer.remove(&peer);
         }
+    }
+
+    fn take_channel(&mut self, key: ChannelKey) -> Option<Channel> {
+        let channel = self.channels.remove(key)?;
+        if let Some(Entry::Occupied(mut others)) =
+            channel.interface.map(|it| self.nameless.entry(it))
+        {
+            others.get_mut().retain(|other| *other != key);
+            if others.get().is_empty() {
+                others.remove();
+            }
+        }
+        Some(channel)
     }
 
     pub fn list(&mut self, key: SessionKey) {
@@ -255,14 +275,14 @@ impl Sessions {
     /// Closes one socket. The messages that it has left unfinished are lost, and the session too if UCP
     /// has been given the start of one.
     pub fn close_channel(&mut self, channel: ChannelKey) {
-        let Some(Channel { session: key, .. }) = self.channels.remove(channel) else { return };
-        let Some(session) = self.all.get_mut(key) else { return };
+        let Some(mut closed) = self.take_channel(channel) else { return };
+        let Some(session) = self.all.get_mut(closed.session) else { return };
         session.channels.retain(|other| *other != channel);
-        session.drop_unfinished(channel);
+        session.salvage(&mut closed);
         if session.streaming.is_some_and(|it| it.channel == channel) {
             session.channels.drain(..).for_each(|other| drop(self.channels.remove(other)));
         }
-        self.list(key);
+        self.list(closed.session);
     }
 
     /// The peer's end of a socket has gone. The session's other sockets are read to their ends.
@@ -271,22 +291,19 @@ impl Sessions {
             return;
         };
         self.close_channel(channel);
-        let Some(session) = self.all.get_mut(key) else { return };
+        let Some(session) = self.all.get_mut(key).filter(|_| used_for != Use::Spare) else {
+            return;
+        };
         let is_in_order = status == Status::CONNECTION_RESET;
-        match used_for {
-            Use::Spare => {}
-            // UCX may leave its lanes open after a close, until this side ends them.
-            _ => {
-                if used_for == Use::Control && is_in_order {
-                    session.peer_has_closed = session.end.is_none();
-                }
-                session.end.get_or_insert(status);
-                for other in session.channels.clone() {
-                    match self.channels.get(other) {
-                        Some(it) if is_in_order && it.used_for == Use::Frames => it.ep.hang_up(),
-                        _ => self.close_channel(other),
-                    }
-                }
+        if used_for == Use::Control && is_in_order {
+            session.peer_has_closed = session.end.is_none();
+        }
+        session.end.get_or_insert(status);
+        // UCX may leave its lanes open after a close, until this side ends them.
+        for other in session.channels.clone() {
+            match self.channels.get(other) {
+                Some(it) if is_in_order && it.used_for == Use::Frames => it.ep.hang_up(),
+                _ => self.close_channel(other),
             }
         }
     }
@@ -300,97 +317,9 @@ impl Sessions {
         Ok(())
     }
 
-    fn send_wireup(&self, key: SessionKey, step: u8, number: u16, to: u64) -> Result<(), Fault> {
-        let Some(session) = self.all.get(key) else { return Ok(()) };
-        let address = self.door.as_ref().and_then(|door| door.address().ok());
-        let mut address = address.ok_or("this worker has no port for it")?;
-        address.entries.retain(|_| step == step::REQUEST);
-        // In peer error mode, UCX checks the ids that it is sent. Any other endpoint must have the
-        // mode of its pair.
-        let (error_mode, from) =
-            (u8::from(number == HIDDEN || session.is_watched), endpoint_id(number));
-        let channel = session.sender.or(session.channels.first().copied()).unwrap_or(Key::NONE);
-        self.tell(channel, &Wireup { step, error_mode, number, from, to, address }.encode())
-    }
-
-    /// The id of the peer's endpoint with this number. If it is not known, the peer is asked.
-    pub fn resolve(&mut self, key: SessionKey, number: u16) -> Result<Option<u64>, Fault> {
-        let Some(session) = self.all.get_mut(key) else { return Ok(None) };
-        if session.endpoint(number).is_some() || session.endpoints.contains_key(&number) {
-            return Ok(session.endpoint(number));
-        }
-        session.endpoints.insert(number, None);
-        self.send_wireup(key, step::REQUEST, number, 0).map(|()| None)
-    }
-
-    #[cold]
-    pub fn on_wireup(&mut self, channel: ChannelKey, body: &[u8]) -> Result<(), Fault> {
-        let wireup = Wireup::decode(body).ok_or("it sent a damaged wire-up message")?;
-        let number = match wireup.step {
-            step::REQUEST if wireup.number == HIDDEN => {
-                return Err("it has made too many endpoints");
-            }
-            step::REQUEST => wireup.number,
-            step::REPLY | step::REPLY_ON_NEW_LANE => endpoint_number(wireup.to)?,
-            // An acknowledgement or a keepalive. Endpoints last as long as their session.
-            _ => return Ok(()),
-        };
-        let uuid = wireup.address.uuid.filter(|_| wireup.from != 0);
-        let key = self.name(channel, peer_id(uuid.ok_or("its wire-up message names nobody")?))?;
-        self.all.get_mut(key).map(|it| it.endpoints.insert(number, Some(wireup.from)));
-        match wireup.step {
-            step::REQUEST => self.send_wireup(key, step::REPLY, number, wireup.from),
-            step::REPLY_ON_NEW_LANE => {
-                self.send_wireup(key, step::ACKNOWLEDGEMENT, number, wireup.from)
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// Moves a channel, and all nameless ones from the same interface, to the session of its worker.
-    fn name(&mut self, channel: ChannelKey, peer: u64) -> Result<SessionKey, Fault> {
-        let &Channel { session: own, interface, .. } =
-            self.channels.get(channel).ok_or("it has gone")?;
-        match self.all.get(own).map(|it| it.who) {
-            Some(Who::Nameless) => {}
-            Some(Who::Worker(known)) if known == peer => return Ok(own),
-            _ => return Err("it sent a wire-up message out of turn"),
-        }
-        let key = self.by_peer.get(&peer).copied().unwrap_or_else(|| {
-            let key = self.open(Who::Worker(peer));
-            let connection = Connection::Ucx(Box::new(Arrival::Named(key.bits())));
-            self.worker.post(Notice::Accepted { peer, purpose: Purpose::Shared, connection });
-            key
-        });
-        if self.all.get(key).is_some_and(|it| it.end.is_some()) {
-            return Err("its earlier connection is just ending");
-        }
-        let is_nameless =
-            |it: &Channel| self.all.get(it.session).is_some_and(|it| it.who == Who::Nameless);
-        let mut moving =
-            self.channels.keys_where(|it| it.interface == interface && is_nameless(it));
-        // The peer's user sends on one of the others, and a socket that carries both directions is faster.
-        moving.sort_by_key(|other| *other == channel);
-        for other in moving {
-            let from = self.channels.get(other).map_or(Key::NONE, |it| it.session);
-            let Some(nameless) = self.all.get_mut(from) else { continue };
-            nameless.channels.clear();
-            let (letters, held) = (std::mem::take(&mut nameless.letters), nameless.held);
-            if let Some(session) = self.all.get_mut(key) {
-                session.letters.extend(letters);
-                session.held += held;
-            }
-            self.add(key, other).or(Err("keepalive cannot be started"))?;
-            self.due.extend([from, key]);
-        }
-        let is_invitation = |it: &Channel| it.session == key && it.used_for == Use::Invitation;
-        self.channels.keys_where(is_invitation).into_iter().for_each(|it| self.close_channel(it));
-        Ok(key)
-    }
-
     /// Queues a message for UCP that no frame stands for.
     pub fn post(&mut self, key: SessionKey, message: Message) {
-        self.all.get_mut(key).into_iter().for_each(|it| it.hold(Letter::bare(message)));
+        self.all.get_mut(key).into_iter().for_each(|it| it.letters.post(message));
         self.list(key);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use ucs::wire::Reader;
+use ucs::{config::Settings, wire::Reader};
 
 use super::{
     address::{Address, Form},
@@ -74,6 +74,9 @@ pub(super) mod step {
     pub const REQUEST: u8 = 1;
     pub const REPLY: u8 = 2;
     pub const ACKNOWLEDGEMENT: u8 = 3;
+    /// Asks whether an endpoint still exists. The answer comes only if it does not.
+    pub const CHECK: u8 = 4;
+    pub const REMOVED: u8 = 5;
     pub const REPLY_ON_NEW_LANE: u8 = 6;
 }
 
@@ -113,10 +116,10 @@ impl Wireup {
 pub(super) struct Card {
     pub endpoint: u64,
     pub error_mode: u8,
-    /// Whether the lanes are chosen again once the first is up, which is UCX's default.
-    pub chooses_again: bool,
-    /// Whether UCX 1.13 wrote it.
-    pub is_old: bool,
+    /// Whether it has the first version, which UCX 1.13 alone writes by default.
+    pub is_first_version: bool,
+    /// Whether its address has resource numbers. UCX 1.13 never writes them.
+    pub is_numbered: bool,
     pub address: Address,
 }
 
@@ -131,15 +134,20 @@ impl Card {
         };
         [true, false].into_iter().find_map(|is_numbered| {
             let address = Address::decode(Form::Meeting { is_numbered }, reader.0)?;
-            // UCX 1.13 never has the numbers, and is alone in writing the first version by default.
-            Some(Self {
-                endpoint,
-                error_mode,
-                chooses_again: is_numbered || byte >> 5 == 0,
-                is_old: !is_numbered && byte >> 5 == 0,
-                address,
-            })
+            let is_first_version = byte >> 5 == 0;
+            Some(Self { endpoint, error_mode, is_first_version, is_numbered, address })
         })
+    }
+
+    /// Whether UCX 1.13 may have written it.
+    pub fn may_be_old(&self) -> bool {
+        self.is_first_version && !self.is_numbered
+    }
+
+    /// Whether its writer chooses the lanes again once the first is up. Where the card does not tell,
+    /// the two must agree on `UCX_CM_USE_ALL_DEVICES`, as two of UCX's must.
+    pub fn chooses_again(&self, settings: &Settings) -> bool {
+        self.is_numbered || self.is_first_version && settings.ucx_all_devices
     }
 
     /// In the first version, which every release reads.

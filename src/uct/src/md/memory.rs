@@ -32,6 +32,7 @@ use ucs::{
 
 use super::{
     Description, Md, Region, RemoteKey, Rights,
+    by_address::ByAddress,
     gpu_region::GpuRegion,
     key::FileSource,
     region::{Extent, Loan, Pages, UNMAPPED},
@@ -52,6 +53,8 @@ pub(crate) struct Regions {
     /// Whether they allow XPMEM too.
     pub(super) attaches: bool,
     table: Table,
+    /// Present if the settings admit UCX's peers.
+    by_address: Option<Mutex<ByAddress>>,
     /// Opened when the first key of an allocated region is packed.
     file_server: Mutex<Option<(Generation, FileServer)>>,
     /// The peers' regions that are mapped here, by key and length, so that many keys share one.
@@ -63,6 +66,7 @@ impl Regions {
         let selected = || resources.iter().filter_map(|resource| registry::find_tl(resource.tl));
         let shares = selected().any(|tl| tl.kind == registry::Kind::SharedMemory);
         Self {
+            by_address: settings.ucx_peers.then(Mutex::default),
             settings,
             shares,
             attaches: shares && selected().any(|tl| tl.id == crate::sm::XPMEM.id),
@@ -76,12 +80,12 @@ impl Regions {
         lock(&self.table).get(&key).cloned()
     }
 
-    pub fn find_where(&self, is_wanted: impl Fn(&Region) -> bool) -> Option<Arc<Region>> {
-        lock(&self.table).values().find(|region| is_wanted(region)).cloned()
+    pub fn key_admitting(&self, address: u64, length: usize, rights: Rights) -> Option<u64> {
+        lock(self.by_address.as_ref()?).admitting(address, length, rights)
     }
 
     pub fn admits_ucx(&self) -> bool {
-        self.settings.ucx_peers
+        self.by_address.is_some()
     }
 
     /// Closes the file server and the files of all regions, which stay mapped.
@@ -303,6 +307,7 @@ impl Memory {
             loan: loan.into(),
         });
         lock(&md.regions.table).insert(region.key, region.clone());
+        md.regions.by_address.iter().for_each(|it| lock(it).insert(region.key, region.extent));
         Ok(Self { md: md.clone(), origin: Origin::Own(region), generation: Generation::current() })
     }
 
@@ -432,6 +437,11 @@ impl Memory {
 impl Drop for Memory {
     fn drop(&mut self) {
         let Origin::Own(region) = &self.origin else { return };
+        self.md
+            .regions
+            .by_address
+            .iter()
+            .for_each(|it| lock(it).remove(region.key, &region.extent));
         lock(&self.md.regions.table).remove(&region.key);
         region.revoke(self.generation.is_inherited());
         region.exposure.close();

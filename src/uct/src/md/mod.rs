@@ -7,6 +7,7 @@
 
 mod adapters;
 mod atomic;
+mod by_address;
 mod exposure;
 mod gpu_cache;
 mod gpu_region;
@@ -65,14 +66,9 @@ impl Md {
         self.regions.find(key)
     }
 
-    /// Any region that allows an access, for a peer that names none.
-    pub(crate) fn find_admitting(
-        &self,
-        address: u64,
-        length: usize,
-        rights: Rights,
-    ) -> Option<Arc<Region>> {
-        self.regions.find_where(|region| region.admits(address, length, rights))
+    /// The key of any region that allows an access, for a peer that names none.
+    pub(crate) fn key_admitting(&self, address: u64, length: usize, rights: Rights) -> Option<u64> {
+        self.regions.key_admitting(address, length, rights)
     }
 
     /// Whether an adapter may serve peers while the worker makes no call.

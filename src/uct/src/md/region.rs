@@ -100,12 +100,6 @@ impl Region {
         RegionGuard::new(self.clone())
     }
 
-    /// Whether it is still mapped, and allows the access.
-    pub(crate) fn admits(&self, address: u64, length: usize, rights: Rights) -> bool {
-        self.state.load(Relaxed) & UNMAPPED == 0
-            && self.extent.admit(address, length, rights).is_ok()
-    }
-
     /// Present if it is GPU memory.
     #[inline(always)]
     pub fn place(&self) -> Option<Place> {

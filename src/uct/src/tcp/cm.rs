@@ -163,11 +163,9 @@ impl Client {
         _ = socket
             .write_all(&[&header[..UNUSED], &OPENING, &length, &card, greeting].concat(), &[])
             .await;
-        let keep_alive = || stream::keep_alive(&socket, settings).map(drop);
-        // A listener of UCX's has no pulse, and is silent until its owner has decided.
         let answer = Self::read_opening(&socket);
-        let of_ucx = pulse::expect(&socket, answer, settings.connect_timeout, keep_alive).await??;
-        keep_alive()?;
+        let of_ucx = pulse::expect(&socket, answer, Some(server), settings).await??;
+        stream::keep_alive(&socket, settings)?;
         if let Some(header) = of_ucx {
             return side.follow(socket, header).await;
         }

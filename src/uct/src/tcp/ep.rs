@@ -179,6 +179,24 @@ impl TcpEp {
         self.write_or_stage(batch, has_written, u8::MAX);
     }
 
+    /// Has the service thread send `frame` at every `interval`, until the task is dropped. All that is
+    /// sent on the connection must be [whole](Self::send_whole).
+    pub(crate) fn repeat(&self, frame: Vec<u8>, interval: Duration) -> Option<Task> {
+        let connection = self.connection.clone();
+        let task = service::spawn(async move {
+            loop {
+                service::sleep(interval).await;
+                // A worker that holds the batch is at work on the connection.
+                let Ok(mut batch) = connection.batch.try_lock() else { continue };
+                if batch.unwritten() == 0 {
+                    batch.bytes.extend_from_slice(&frame);
+                }
+                batch.write(&connection, &[]);
+            }
+        });
+        task.ok()
+    }
+
     fn is_in_burst(&self) -> bool {
         let (round, at) = self.last_write.get();
         round == self.shared.round.get()

@@ -226,9 +226,7 @@ impl Bootstrap {
             stream::connect(&socket, to, limit).await?;
             connected.store(true, Relaxed);
             let answer = handshake::introduce(&socket, peer.identity, identity.id, purpose);
-            // A stopped peer is waited for, but not a host that has gone meanwhile.
-            let watch = || stream::keep_alive(&socket, settings).map(drop);
-            let claim = pulse::expect(&socket, answer, Duration::ZERO, watch).await??;
+            let claim = pulse::expect(&socket, answer, None, settings).await??;
             pulse::stop(&socket);
             Ok::<_, Error>(claim(socket))
         };

@@ -95,7 +95,7 @@ impl Id {
             // SAFETY: the channel outlives the id, and the address is whole.
             unsafe {
                 let events = channel.raw.as_ptr();
-                checked((library.create_id)(events, &raw mut raw, null_mut(), sys::PS_TCP))?;
+                checked((library.create_id)(events, &raw mut raw, null_mut(), sys::PS_IB))?;
                 let id = Self { handle: Owned::new(raw, library.destroy_id)?, channel };
                 checked((library.bind_addr)(raw, address.as_any().as_ptr().cast())).map(|()| id)
             }

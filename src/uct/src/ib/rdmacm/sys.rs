@@ -48,7 +48,9 @@ pub struct Event {
     pub param: ConnParam,
 }
 
-pub const PS_TCP: u32 = 0x106;
+/// UCX uses the port space of TCP, and takes any request there for one of its own. In this one the
+/// kernel turns each library away from the other's listeners, and both then go on to TCP.
+pub const PS_IB: u32 = 0x13f;
 pub const ADDR_RESOLVED: u32 = 0;
 pub const ROUTE_RESOLVED: u32 = 2;
 pub const CONNECT_REQUEST: u32 = 4;
@@ -106,7 +108,7 @@ fn the_bindings_agree_with_the_header() {
     let others = [
         ("offsetof(struct ibv_context, device)", 0),
         ("sizeof(struct rdma_conn_param)", size_of::<ConnParam>() as u32),
-        ("RDMA_PS_TCP", PS_TCP),
+        ("RDMA_PS_IB", PS_IB),
         ("RDMA_CM_EVENT_ADDR_RESOLVED", ADDR_RESOLVED),
         ("RDMA_CM_EVENT_ROUTE_RESOLVED", ROUTE_RESOLVED),
         ("RDMA_CM_EVENT_CONNECT_REQUEST", CONNECT_REQUEST),

@@ -1,0 +1,185 @@
+//! The endpoints of a UCX worker: how their ids are learnt, and how their ends are.
+//!
+//! Such a worker dials a socket for each endpoint, and may send tagged messages on it without ever
+//! saying who it is. That channel has a nameless session of its own, until a wire-up message moves it
+//! to its worker's.
+
+use ucs::{Key, Status};
+
+use super::{
+    address::{Address, peer_id},
+    iface::Arrival,
+    sessions::{Asked, Channel, ChannelKey, Fault, SessionKey, Sessions, Use, Who},
+    setup::{Wireup, step},
+};
+use crate::{
+    Connection, Notice, Purpose,
+    message::{ABANDON, Message},
+};
+
+/// The number of the endpoint that UCX makes for rucx's own use, and pairs with none of its user's.
+/// No user can close it, so it serves all messages that need an endpoint but no particular one.
+pub(super) const HIDDEN: u16 = u16::MAX;
+
+/// UCX takes zero for no id.
+pub(super) fn endpoint_id(number: u16) -> u64 {
+    u64::from(number) + 1
+}
+
+pub(super) fn endpoint_number(id: u64) -> Result<u16, Fault> {
+    id.wrapping_sub(1).try_into().or(Err("it named an endpoint that does not exist"))
+}
+
+impl Sessions {
+    fn wireup(&self, key: SessionKey, step: u8, number: u16, to: u64) -> Result<Vec<u8>, Fault> {
+        let address = self.door.as_ref().and_then(|door| door.address().ok());
+        let mut address: Address = address.ok_or("this worker has no port for it")?;
+        address.entries.retain(|_| matches!(step, step::REQUEST | step::CHECK));
+        // In peer error mode, UCX checks the ids that it is sent. Any other endpoint must have the
+        // mode of its pair.
+        let is_watched = self.all.get(key).is_some_and(|it| it.is_watched);
+        let (error_mode, from) = (u8::from(number == HIDDEN || is_watched), endpoint_id(number));
+        Ok(Wireup { step, error_mode, number, from, to, address }.encode())
+    }
+
+    fn send_wireup(&self, key: SessionKey, step: u8, number: u16, to: u64) -> Result<(), Fault> {
+        let Some(session) = self.all.get(key) else { return Ok(()) };
+        let channel = session.sender.or(session.channels.first().copied()).unwrap_or(Key::NONE);
+        self.tell(channel, &self.wireup(key, step, number, to)?)
+    }
+
+    /// The id of the peer's endpoint with this number. If it is not known, the peer is asked.
+    pub fn resolve(&mut self, key: SessionKey, number: u16) -> Result<Option<u64>, Fault> {
+        let Some(session) = self.all.get_mut(key) else { return Ok(None) };
+        if session.endpoint(number).is_some() || session.endpoints.contains_key(&number) {
+            return Ok(session.endpoint(number));
+        }
+        session.endpoints.insert(number, None);
+        self.send_wireup(key, step::REQUEST, number, 0).map(|()| None)
+    }
+
+    #[cold]
+    pub fn on_wireup(&mut self, channel: ChannelKey, body: &[u8]) -> Result<(), Fault> {
+        let wireup = Wireup::decode(body).ok_or("it sent a damaged wire-up message")?;
+        let peer = || wireup.address.uuid.map(peer_id).ok_or("its wire-up message names nobody");
+        let number = match wireup.step {
+            step::REQUEST if wireup.number == HIDDEN => {
+                return Err("it has made too many endpoints");
+            }
+            step::REQUEST => wireup.number,
+            step::REPLY | step::REPLY_ON_NEW_LANE => endpoint_number(wireup.to)?,
+            step::REMOVED => {
+                self.on_removed(peer()?, endpoint_number(wireup.to)?);
+                return Ok(());
+            }
+            // An acknowledgement or a check. This side's ids last as long as their session.
+            _ => return Ok(()),
+        };
+        let id = Some(wireup.from).filter(|id| *id != 0).ok_or("its endpoint has no id")?;
+        let key = self.name(channel, peer()?)?;
+        // Only an endpoint in peer error mode can be closed by force.
+        let interval = self.worker.settings.rdma.keepalive_interval;
+        let interval = interval.filter(|_| wireup.error_mode != 0 && number != HIDDEN);
+        let check = self.wireup(key, step::CHECK, number, id)?;
+        if let Some((session, channel)) = self.all.get_mut(key).zip(self.channels.get_mut(channel))
+        {
+            session.endpoints.insert(number, Some(id));
+            // UCX's own flush waits for a reply to arrive, and programs that close at both ends count on it.
+            session.messages.begun += u64::from(wireup.step == step::REQUEST);
+            channel.number = Some(number);
+            channel.checks = interval.and_then(|interval| channel.ep.repeat(check, interval));
+        }
+        match wireup.step {
+            step::REQUEST => self.send_wireup(key, step::REPLY, number, id),
+            step::REPLY_ON_NEW_LANE => self.send_wireup(key, step::ACKNOWLEDGEMENT, number, id),
+            _ => Ok(()),
+        }
+    }
+
+    /// Moves a channel, and all nameless ones from the same interface, to the session of its worker.
+    fn name(&mut self, channel: ChannelKey, peer: u64) -> Result<SessionKey, Fault> {
+        let &Channel { session: own, interface, .. } =
+            self.channels.get(channel).ok_or("it has gone")?;
+        match self.all.get(own).map(|it| it.who) {
+            Some(Who::Nameless) => {}
+            Some(Who::Worker(known)) if known == peer => return Ok(own),
+            _ => return Err("it sent a wire-up message out of turn"),
+        }
+        let key = self.by_peer.get(&peer).copied().unwrap_or_else(|| {
+            let key = self.open(Who::Worker(peer));
+            let connection = Connection::Ucx(Box::new(Arrival::Named(key.bits())));
+            self.worker.post(Notice::Accepted { peer, purpose: Purpose::Shared, connection });
+            key
+        });
+        if self.all.get(key).is_some_and(|it| it.end.is_some()) {
+            return Err("its earlier connection is just ending");
+        }
+        let mut moving = interface.and_then(|it| self.nameless.remove(&it)).unwrap_or_default();
+        // The peer's user sends on one of the others, and a socket that carries both directions is faster.
+        moving.sort_by_key(|other| *other == channel);
+        for other in moving {
+            let from = self.channels.get(other).map_or(Key::NONE, |it| it.session);
+            let Some(nameless) = self.all.get_mut(from) else { continue };
+            nameless.channels.clear();
+            let mut letters = std::mem::take(&mut nameless.letters);
+            self.all.get_mut(key).into_iter().for_each(|it| it.letters.take_from(&mut letters));
+            self.add(key, other).or(Err("keepalive cannot be started"))?;
+            self.due.extend([from, key]);
+        }
+        let first = self.all.get(key).and_then(|it| it.channels.first().copied());
+        let is_invitation = |it: &Channel| it.used_for == Use::Invitation;
+        if let Some(first) = first.filter(|it| self.channels.get(*it).is_some_and(is_invitation)) {
+            self.close_channel(first);
+        }
+        Ok(key)
+    }
+
+    /// The endpoint behind a channel is gone, with all its requests. UCX still reads the socket.
+    #[cold]
+    pub fn on_finished(&mut self, key: ChannelKey) -> Result<(), Fault> {
+        let Some(channel) = self.channels.get_mut(key) else { return Ok(()) };
+        let own = channel.session;
+        let Some(session) = self.all.get_mut(own) else { return Ok(()) };
+        if session.streaming.is_some_and(|it| it.channel == key) {
+            return Err("it closed an endpoint by force in the middle of a message");
+        }
+        session.salvage(channel);
+        channel.checks = None;
+        if let Some(number) = channel.number.take() {
+            session.endpoints.remove(&number);
+            let is_orphan = |it: &Asked| matches!(it, Asked::Announced { on, .. } if *on == key);
+            for op in session.asked.keys_where(is_orphan) {
+                session.asked.remove(op);
+                session.letters.post(Message::Revoke { op: op.bits(), how: ABANDON });
+            }
+            for (op, _) in session.announced.extract_if(|_, it| it.number == number) {
+                session.letters.post(Message::ats(op, Status::CONNECTION_RESET));
+            }
+        }
+        if session.who == Who::Nameless || session.sender != Some(key) {
+            self.close_channel(key);
+        }
+        self.list(own);
+        Ok(())
+    }
+
+    /// A check has found that an endpoint is gone, though its channel has not said so. UCX says it even
+    /// in the middle of a frame, where it passes for data. It may also be still on its way, so a channel
+    /// is given up only when nothing has come on it between two such answers.
+    fn on_removed(&mut self, peer: u64, number: u16) {
+        let Some(&key) = self.by_peer.get(&peer) else { return };
+        let Some(session) = self.all.get(key).filter(|it| !it.is_paused) else { return };
+        let is_meant =
+            |it: &&ChannelKey| self.channels.get(**it).is_some_and(|it| it.number == Some(number));
+        let Some(&channel) = session.channels.iter().find(is_meant) else { return };
+        let is_sender = session.sender == Some(channel);
+        if self
+            .channels
+            .get_mut(channel)
+            .is_some_and(|it| std::mem::replace(&mut it.is_doubted, true))
+            && (is_sender || self.on_finished(channel).is_err())
+        {
+            self.fail(key, "it closed an endpoint by force in the middle of a message");
+        }
+    }
+}
