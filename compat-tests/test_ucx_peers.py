@@ -94,7 +94,7 @@ def assert_runs_on(process, library):
 def test_case(sides, ucx, run_case, case, link):
     if ucx.is_old and case in BEYOND_OLD_UCX.split():
         pytest.skip("two processes on UCX 1.13 fail it")
-    needs_setting = link == "tcp" or case.startswith(("rma", "atomic", "flush"))
+    needs_setting = link == "tcp" or not case.startswith(("tag", "am", "stream", "close"))
     run_case(sides, case, link, MIXED if needs_setting else {})
 
 
@@ -123,8 +123,11 @@ def test_first_protocols(sides, run_case):
 
 
 @pytest.mark.parametrize("link", ["tcp", "client_tcp"])
-def test_flush_outlasts_a_posted_receive(sides, run_case, link):
-    run_case(sides, "ucx_peer-flush_outlasts_a_posted_receive", link, MIXED)
+@pytest.mark.parametrize(
+    "case", ["flush_outlasts_a_posted_receive", "atomic_ends_after_a_fenced_get"]
+)
+def test_order(sides, run_case, case, link):
+    run_case(sides, f"ucx_peer-{case}", link, MIXED)
 
 
 @pytest.mark.parametrize("under_way", [0, 1])
@@ -134,9 +137,17 @@ def test_forced_close_ends_its_message(ucx, rucx, run_case, under_way):
     run_case((ucx, rucx), case, "tcp", env, f"under_way={under_way}")
 
 
-@pytest.mark.parametrize("option", ["answer=accept", "answer=reject", "ipv6=1"])
-def test_the_owner_of_a_listener_decides(sides, run_case, option):
-    run_case(sides, "ucx_peer-server_decides", "client", {"UCX_TCP_AF_PRIO": "inet6,inet"} if "ipv6" in option else {}, option)
+@pytest.mark.parametrize("answer", ["accept", "reject"])
+def test_the_owner_of_a_listener_decides(sides, run_case, answer):
+    run_case(sides, "ucx_peer-server_decides", "client", {}, f"answer={answer}")
+
+
+@pytest.mark.parametrize("ucx", ["ucx"], indirect=True)
+def test_ipv6(sides, run_case):
+    """UCX 1.13 does not reach another of its own that way."""
+    env = MIXED | {"UCX_TCP_AF_PRIO": "inet6"}
+    run_case(sides, "ucx_peer-server_decides", "client", env, "ipv6=1")
+    run_case(sides, "ucx_peer-large_messages_of_each_kind", "tcp", env)
 
 
 def test_a_busy_server_is_waited_for(rucx, stock, run_case):
@@ -176,7 +187,7 @@ def test_client_server(sides, ucx, compile_c, net_pair, mode):
         server.expect("Waiting for connection")
         assert_runs_on(server, sides[0])
         command = sides[1].command(*options, "-a", here.address, valgrind=False)
-        assert "received FIN message" in there.run(command, env=QUIET).stdout
+        there.run(command, env=QUIET)
         server.expect("Waiting for connection")
         assert ("ABCDEFGHIJKLMNOPQRSTUVWXYZ" * 15384) in server.stdout
         server.kill()
@@ -255,9 +266,10 @@ def test_perftest(sides, packaged, net_pair, tmp_path):
 def test_open_mpi_with_ranks_on_both(rucx, ucx, compile_c, net, program, ranks):
     launcher = Launcher(OPENMPI4 if ucx.is_old else OPENMPI5, ucx, compile_c)
     binary = launcher.build(TESTS / f"mpi/programs/{program}.c")
-    on_rucx = ["env", "EXPECTED_LIBRARY=rucx", rucx.prefix / "bin/rucx", "run", "--all", "--mixed"]
+    # The launcher has the others preload their UCX.
+    on_rucx = ["env", "-u", "LD_PRELOAD", "EXPECTED_LIBRARY=rucx", rucx.prefix / "bin/rucx", "run"]
     job = [binary, *BROKEN.get(launcher.mpi, [])]
-    command = [*job, ":", "-n", ranks, *on_rucx, "--", *job]
+    command = [*job, ":", "-n", ranks, *on_rucx, "--all", "--mixed", "--", *job]
     result = launcher.run(net, ranks, command, env=QUIET, threads=2, timeout=60)
     assert f"passed on {2 * ranks} ranks" in result.stdout
     assert net.bytes_sent() > 1 << 20

@@ -4,6 +4,7 @@
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sched.h>
+#include <stdio.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -65,7 +66,8 @@ static const char usage[] =
     "  --sleep         wait on the worker's descriptor\n"
     "  --peer-errors   use endpoints in peer error mode\n"
     "  --deny-cma      deny cross-memory attach with seccomp\n"
-    "  --netns PATH    run every rank but the first in this network namespace\n";
+    "  --netns PATH    run every rank but the first in this network namespace\n"
+    "  --second DIR    run the second of two ranks on the library in this directory\n";
 
 static void deny_cross_memory_attach(void)
 {
@@ -87,6 +89,17 @@ static void enter_network(const char *path)
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     if (fd < 0 || setns(fd, CLONE_NEWNET)) die("cannot enter %s: %m", path);
     close(fd);
+}
+
+/* The program starts again, and finds the team's page in its environment. */
+static void restart_on(const char *directory, int page, char **argv)
+{
+    char number[16];
+    snprintf(number, sizeof number, "%d", dup(page));
+    setenv("TEAM_PAGE", number, 1);
+    setenv("LD_LIBRARY_PATH", directory, 1);
+    execv("/proc/self/exe", argv);
+    die("cannot start the second rank: %m");
 }
 
 /* Ranks 0 and 1 exchange a message, as does every idle rank with every active one. */
@@ -111,9 +124,10 @@ int main(int argc, char **argv)
         {"ranks", required_argument, NULL, 'r'}, {"idle", required_argument, NULL, 'i'},
         {"multi", no_argument, NULL, 'M'},       {"sleep", no_argument, NULL, 'S'},
         {"peer-errors", no_argument, NULL, 'P'}, {"deny-cma", no_argument, NULL, 'D'},
-        {"netns", required_argument, NULL, 'n'}, ROUNDS_OPTIONS};
+        {"netns", required_argument, NULL, 'n'}, {"second", required_argument, NULL, '2'},
+        ROUNDS_OPTIONS};
     long ranks = 2, idle = 0;
-    const char *network = NULL;
+    const char *network = NULL, *second = NULL, *inherited = getenv("TEAM_PAGE");
     for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
         switch (option) {
         case 'r': ranks = parse_number(optarg); break;
@@ -123,14 +137,18 @@ int main(int argc, char **argv)
         case 'P': link_options.peer_errors = true; break;
         case 'D': deny_cross_memory_attach(); break;
         case 'n': network = optarg; break;
+        case '2': second = optarg; break;
         default: rounds_option(option, usage, cases);
         }
     }
     rounds_operands(argc - optind, argv + optind, cases);
     if (ranks < 1 || ranks + idle > TEAM_MAX_RANKS) die("a team has 1 to %d ranks", TEAM_MAX_RANKS);
+    if (second && ranks + idle != 2) die("--second needs two ranks");
 
-    int size = ranks + idle, page = team_create(size);
-    team_join(page, team_fork(size), size, ranks);
+    int size = ranks + idle, page = inherited ? parse_number(inherited) : team_create(size);
+    int rank = inherited ? 1 : team_fork(size);
+    if (second && rank == 1 && !inherited) restart_on(second, page, argv);
+    team_join(page, rank, size, ranks);
     if (network && team.rank > 0) enter_network(network);
     /* A lone rank's cases make the worker themselves, since some of them measure that. */
     if (size > 1) connect_ranks();

@@ -107,6 +107,24 @@ def _tcp() -> Iterator[Row]:
     yield from _both("tcp am", TCP, "am", 8, MIB)
 
 
+def _mixed() -> Iterator[Row]:
+    """One rank on each library, against two on UCX. The first rank is a stream's origin."""
+    env = (*TCP.env, "RUCX_UCX_PEERS=y")
+    outward, inward = Setup(second="ucx", env=env), Setup(library="ucx", second="rucx", env=env)
+    for channel in ("tag", "am", "stream"):
+        name = "ucp_stream" if channel == "stream" else channel
+        yield from _sized(f"mixed {name} latency", outward, f"{channel}_lat", _par(8, 64 * KIB, MIB))
+    for way, setup in (("to", outward), ("from", inward)):
+        for channel in ("tag", "am", "stream"):
+            name = f"mixed {'ucp_stream' if channel == 'stream' else channel} stream {way} UCX"
+            yield from _sized(name, setup, f"{channel}_bw", _par(8, 64 * KIB, MIB))
+        for verb in ("put", "get"):
+            name = f"mixed {verb} {{}} {way} UCX".format
+            yield from _sized(name("latency"), setup, f"{verb}_lat_registered", _par(8))
+            yield from _sized(name("stream"), setup, f"{verb}_bw_registered", _par(8, 64 * KIB, MIB))
+        yield _versus(f"mixed fetch-and-add {way} UCX", Probe(setup, "fadd_registered", 8), 1.0)
+
+
 def _links() -> Iterator[Row]:
     def stream(setup: Setup) -> Probe:
         return Probe(setup, "tag_bw", 4 * MIB, window=4)
@@ -228,6 +246,7 @@ def groups() -> list[list[Row]]:
             _modes(),
             _overlap(),
             _tcp(),
+            _mixed(),
             _links(),
             _open_mpi(),
             _matching(),

@@ -24,6 +24,8 @@ class Setup:
     program: Literal["ucp_bench", "mpi_bench", "mpich_bench", "intel_bench", "floor"] = "ucp_bench"
     #: "rucx" stands for the prefix under test.
     library: Literal["rucx", "ucx"] = "rucx"
+    #: The library of the second of two ranks, if that is the other one.
+    second: Literal["rucx", "ucx"] | None = None
     #: For the program, or for mpirun.
     options: tuple[str, ...] = ()
     env: tuple[str, ...] = ()
@@ -50,7 +52,7 @@ class Probe:
 
     @property
     def on_ucx(self) -> "Probe":
-        return replace(self, setup=replace(self.setup, library="ucx"))
+        return replace(self, setup=replace(self.setup, library="ucx", second=None))
 
 
 class Unit(enum.Enum):

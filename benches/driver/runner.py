@@ -82,7 +82,8 @@ class Runner(ExitStack):
             self._teams[setup] = self._start(setup)
         team = self._teams[setup]
         measured = team.measure(probe)
-        self.mapped[setup.library] |= team.mapped
+        if not setup.second:
+            self.mapped[setup.library] |= team.mapped
         if setup.fresh:
             self._teams.pop(setup).close()
         return measured
@@ -93,7 +94,7 @@ class Runner(ExitStack):
         return self._networks[setup.network]
 
     def _env(self, setup: Setup) -> list[str]:
-        return [*(self._settings if setup.library == "rucx" else []), *setup.env]
+        return [*(self._settings if "rucx" in (setup.library, setup.second) else []), *setup.env]
 
     def _run_application(self, name: Application, setup: Setup) -> float:
         settings = dict(setting.split("=", 1) for setting in self._env(setup))
@@ -113,6 +114,7 @@ class Runner(ExitStack):
             return Team(enter([path]), None)
 
         command: Command
+        second = None
         if mpi := MPIS.get(setup.program):
             launcher, *options = _LAUNCHERS[setup.program]
             job: Command = [
@@ -130,6 +132,8 @@ class Runner(ExitStack):
                 library = Library("ucx", mpi)
         else:
             elsewhere = [f"--netns=/proc/{host.pid}/ns/net" for host in hosts[1:]]
+            second = self._libraries[setup.second] if setup.second else None
+            elsewhere += [f"--second={second.prefix / 'lib'}"] if second else []
             command = library.command(path, *setup.options, *elsewhere)
         confine = _CONFINE if setup.confined else []
-        return Team(enter([*confine, "env", *self._env(setup), *command]), library)
+        return Team(enter([*confine, "env", *self._env(setup), *command]), library, second)

@@ -27,9 +27,10 @@ class TeamError(Exception):
 class Team:
     """Unlike the harness's Process, it never polls: that would take time from a pinned rank."""
 
-    def __init__(self, command: Command, library: Library | None):
+    def __init__(self, command: Command, library: Library | None, second: Library | None = None):
+        """`second` is the library of the second rank, if that has another."""
         self._argv = [str(word) for word in command]
-        self._library = library
+        self._library, self._second = library, second
         self._unread = b""
         self._log = tempfile.TemporaryFile("ab+", buffering=0)  # noqa: SIM115
         self._process = subprocess.Popen(
@@ -72,8 +73,9 @@ class Team:
         self._output.close()
         self._log.close()
 
-    def _prove(self, library: Library) -> None:
-        for pid in self._pids:
+    def _prove(self, first: Library) -> None:
+        for rank, pid in enumerate(self._pids):
+            library = self._second if self._second and rank == 1 else first
             maps = Path(f"/proc/{pid}/maps").read_text()
             files = {Path(name) for name in _UCX_FILE.findall(maps)}
             has_core = any(file.name.startswith("librucx") for file in files)

@@ -50,6 +50,30 @@ CASE(flush_outlasts_a_posted_receive, scripted)
     pair_close();
 }
 
+/* Open MPI 4 takes the end of the atomic for that of an MPI_Rget. */
+CASE(atomic_ends_after_a_fenced_get, scripted)
+{
+    pair_open(ALL_FEATURES);
+    struct window window = window_open(REGISTERED, LARGE);
+    if (target) pattern_fill(window.local.base, LARGE, 1);
+    meet();
+    if (origin) {
+        uint64_t zero = 0, old;
+        void *data = zeroed(LARGE);
+        struct op get;
+        op_start(&get,
+                 ucp_get_nbx(origin->ep, data, LARGE, window.address, window.rkey, op_send(&get)));
+        CHECK_OK(ucp_worker_fence(origin->worker));
+        CHECK_OK(WAIT(ucp_atomic_op_nbx(origin->ep, UCP_ATOMIC_OP_ADD, &zero, 1, window.address,
+                                        window.rkey, with_atomic(&(ucp_request_param_t){0}, 8, &old))));
+        CHECK_PATTERN(data, LARGE, 1);
+        CHECK_OK(OP_WAIT(&get));
+        free(data);
+    }
+    window_close(&window);
+    pair_close();
+}
+
 /* The origin, on UCX, closes by force while a message waits for its receive. With the option
  * under_way=1 it does so when the message fills the socket, and may so cut a frame short. */
 CASE(forced_close_ends_its_message, scripted)

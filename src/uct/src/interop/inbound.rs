@@ -3,6 +3,7 @@
 use ucs::Status;
 
 use super::{
+    answers::pong,
     frame::{Active, Frame, Head, kind},
     letters::{Delivery, Incoming},
     outbound::POSTED,
@@ -19,10 +20,6 @@ use crate::{
 /// UCP's operations are named by their keys plus one, since UCX takes zero for none.
 fn op_of(request: u64) -> u64 {
     request.wrapping_sub(1)
-}
-
-pub(super) fn pong(number: u32) -> Vec<u8> {
-    Head::new(kind::PONG).half(number).with(&[])
 }
 
 impl Session {
@@ -48,7 +45,7 @@ impl Session {
     fn note_writer(&mut self, endpoint: u64) -> Result<(), Fault> {
         let (_, theirs) = self.number(endpoint)?;
         (self.writers.len() < MAX_ASKED)
-            .then(|| self.writers.push_back(theirs))
+            .then(|| self.writers.push_back((theirs, self.gets.begun)))
             .ok_or("it asks too much")
     }
 
@@ -131,11 +128,16 @@ impl Session {
             }
             Frame::Get { address, length, request } => {
                 let op = self.ask(Asked::Get { request, left: length })?;
+                self.gets.begun += 1;
                 bare(Message::Get { region, address, length: length as u64, op })
             }
             Frame::Atomic { address, endpoint, request, atomic } => {
                 let op = match request {
-                    Some(request) => self.ask(Asked::Atomic { request, width: atomic.width() })?,
+                    Some(request) => self.ask(Asked::Atomic {
+                        request,
+                        width: atomic.width(),
+                        gets: self.gets.begun,
+                    })?,
                     None => self.note_writer(endpoint).map(|()| NONE)?,
                 };
                 let (kind, operand, swap) = (atomic.kind(), atomic.operand, atomic.swap);

@@ -27,9 +27,9 @@ use ucs::{
 
 use super::{
     address::{Address, Device, Entry, Lane},
+    answers::pong,
     frame::{Frame, PREFIX},
     iface::Arrival,
-    inbound::pong,
     pairing::endpoint_id,
     setup::{Card, Opening, Wireup, step},
 };

@@ -11,10 +11,11 @@
 //! | `door` | The port behind a worker's address, and dialing a UCX worker |
 //! | `sessions`, `pairing` | Which sockets lead to each peer, and what is known of its endpoints |
 //! | `reader`, `inbound`, `letters` | From sockets to frames, to messages, and to their order |
-//! | `outbound`, `flush` | From messages to frames |
+//! | `outbound`, `answers`, `flush` | From messages to frames |
 //! | `iface`, `ep` | The transport that UCP sees |
 
 mod address;
+mod answers;
 mod door;
 mod ep;
 mod flush;

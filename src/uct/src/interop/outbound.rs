@@ -8,9 +8,8 @@ use ucs::{Key, Status, config::Settings};
 use super::{
     flush::Then,
     frame::{ATOMIC_OPS, Active, Head, kind},
-    inbound::pong,
     pairing::HIDDEN,
-    sessions::{Announced, Asked, ChannelKey, Fault, Session, SessionKey, Sessions},
+    sessions::{Announced, Asked, Fault, Session, SessionKey, Sessions},
 };
 use crate::{
     Gather, Sent,
@@ -141,9 +140,7 @@ impl Session {
             Message::Data { sink, offset: start } => {
                 return Ok(self.data(sink, length).map(|head| head.word(start + offset)));
             }
-            Message::Ats { op, status, value } => {
-                return self.answer(op, status_from(status), value);
-            }
+            Message::Ats { op, status, .. } => return self.answer(op, status_from(status)),
             Message::Put { region, address } => {
                 self.writes.push_back(is_last);
                 self.accesses.begun += 1;
@@ -173,6 +170,7 @@ impl Session {
         *left = left.saturating_sub(length);
         if *left == 0 {
             self.asked.remove(key);
+            self.gets.ended += u64::from(op.is_none());
             // UCX does not answer a message whose bytes it has asked for.
             if let Some(op) = op {
                 self.transfers.ended += 1;
@@ -182,16 +180,13 @@ impl Session {
         Some(Head::new(kind).word(request))
     }
 
-    fn answer(&mut self, op: u64, status: Status, value: u64) -> Result<Option<Head>, Fault> {
+    fn answer(&mut self, op: u64, status: Status) -> Result<Option<Head>, Fault> {
         Ok(match self.asked.remove(Key::from_bits(op)) {
             None | Some(Asked::Announced { is_requested: true, .. }) => None,
             Some(Asked::Sync { request }) => Some(Head::new(kind::SYNC_ACK).word(request).byte(0)),
             Some(Asked::Announced { request, length, .. }) => {
                 Some(Head::new(kind::ATS).word(request).byte(status.0 as u8).word(length as u64))
             }
-            Some(Asked::Atomic { request, width }) if status == Status::OK => Some(
-                Head::new(kind::ATOMIC_REPLY).word(request).bytes(&value.to_le_bytes()[..width]),
-            ),
             // UCX has no frame that says so, and would wait for ever.
             Some(Asked::Sink { .. }) => {
                 return Err("it asked for a message that has been withdrawn");
@@ -229,19 +224,6 @@ fn memory_type(region: u64) -> u32 {
 }
 
 impl Sessions {
-    /// UCP has carried out the peer's first `writes` writes.
-    fn report(&mut self, key: SessionKey, writes: u64, status: Status) -> Result<(), Fault> {
-        (status == Status::OK).then_some(()).ok_or("its put or atomic was refused")?;
-        let Some(session) = self.all.get_mut(key) else { return Ok(()) };
-        let count = writes - std::mem::replace(&mut session.reported, writes);
-        let mut frames = Vec::new();
-        for endpoint in session.writers.drain(..session.writers.len().min(count as usize)) {
-            frames.extend_from_slice(Head::new(kind::COMPLETION).word(endpoint).before(0));
-        }
-        let sender = session.sender.unwrap_or(Key::NONE);
-        self.tell(sender, &frames)
-    }
-
     pub fn send(
         &mut self,
         key: SessionKey,
@@ -252,13 +234,6 @@ impl Sessions {
         let sender = session.sender.unwrap_or(Key::NONE);
         if session.end.is_some() || !self.channels.get(sender).is_some_and(|it| it.ep.has_room()) {
             return Ok(Sent::Blocked);
-        }
-        if let Message::Ats { op, .. } = message
-            && let Some(&Asked::Ping { on, number }) = session.asked.get(Key::from_bits(op))
-        {
-            session.asked.remove(Key::from_bits(op));
-            self.tell(on, &pong(number))?;
-            return Ok(self.state_of(sender));
         }
         match message {
             // After a close, the end of the connection is the answer.
@@ -275,17 +250,14 @@ impl Sessions {
                 session.answer_flushes();
                 self.list(key);
             }
+            Message::Ats { op, status, value }
+                if self.answer_apart(key, op, status_from(status), value)? => {}
             Message::Applied { writes, status } => self.report(key, writes, status_from(status))?,
             _ if self.send_frames(key, message, payload)? => {}
             _ => return Ok(Sent::Blocked),
         }
-        Ok(self.state_of(sender))
-    }
-
-    /// That of a message which a channel has taken.
-    fn state_of(&self, channel: ChannelKey) -> Sent {
-        let is_staged = self.channels.get(channel).is_some_and(|it| it.ep.unwritten() > 0);
-        if is_staged { Sent::Staged } else { Sent::Done }
+        let is_staged = self.channels.get(sender).is_some_and(|it| it.ep.unwritten() > 0);
+        Ok(if is_staged { Sent::Staged } else { Sent::Done })
     }
 
     /// False if the message has to be offered again.
@@ -346,6 +318,10 @@ impl Sessions {
         if !session.letters.is_empty() {
             self.list(key);
         }
-        self.ping_after_transfers(key).map(|()| true)
+        if let Message::Data { .. } = message {
+            self.release_answers(key)?;
+            self.ping_after_transfers(key)?;
+        }
+        Ok(true)
     }
 }

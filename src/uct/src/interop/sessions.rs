@@ -14,6 +14,7 @@ use ucs::{Key, Result, Slab, Status, os::service::Task};
 
 use super::{
     Door,
+    answers::LateAnswers,
     flush::Then,
     letters::{Letters, Streaming},
     outbound::Sending,
@@ -27,7 +28,8 @@ pub(super) type ChannelKey = Key<Channel>;
 pub(super) type Fault = &'static str;
 
 /// A peer that leaves this many bytes of answers unread is dropped.
-const MAX_UNREAD: usize = 64 << 20;
+pub(super) const MAX_UNREAD: usize = 64 << 20;
+pub(super) const UNREAD: Fault = "it reads none of its answers";
 /// Likewise one with this many operations or writes that wait for an answer.
 pub(super) const MAX_ASKED: usize = 1 << 23;
 
@@ -104,6 +106,8 @@ pub(super) enum Asked {
     Atomic {
         request: u64,
         width: usize,
+        /// How many gets came before it.
+        gets: u64,
     },
     Ping {
         on: ChannelKey,
@@ -147,9 +151,13 @@ pub(super) struct Session {
     pub streaming: Option<Streaming>,
     pub letters: Letters,
     pub asked: Slab<Asked>,
-    /// The peer's endpoints that wait to hear of a write, oldest first, and how many have heard.
-    pub writers: VecDeque<u64>,
+    /// The peer's endpoints that wait to hear of a write, oldest first, each with the count of gets
+    /// before it. Then how many have heard.
+    pub writers: VecDeque<(u64, u64)>,
     pub reported: u64,
+    /// The peer's gets.
+    pub gets: Count,
+    pub late_answers: LateAnswers,
 
     pub sending: Option<Sending>,
     /// The endpoint whose id a send waits for.
@@ -311,7 +319,7 @@ impl Sessions {
     /// Sends a frame that belongs to no message of UCP's, however full the socket is.
     pub fn tell(&self, channel: ChannelKey, frame: &[u8]) -> Result<(), Fault> {
         let Some(Channel { ep, .. }) = self.channels.get(channel) else { return Ok(()) };
-        (ep.unwritten() < MAX_UNREAD).then_some(()).ok_or("it reads none of its answers")?;
+        (ep.unwritten() < MAX_UNREAD).then_some(()).ok_or(UNREAD)?;
         ep.send_whole(frame, (&mut &[][..], 0), &[]);
         ep.flush();
         Ok(())

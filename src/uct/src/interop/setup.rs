@@ -132,7 +132,8 @@ impl Card {
             1 => (byte & 3).count_ones() as u8,
             _ => return None,
         };
-        [true, false].into_iter().find_map(|is_numbered| {
+        // With some ports, a card without the numbers reads as one that has them, but never the reverse.
+        [false, true].into_iter().find_map(|is_numbered| {
             let address = Address::decode(Form::Meeting { is_numbered }, reader.0)?;
             let is_first_version = byte >> 5 == 0;
             Some(Self { endpoint, error_mode, is_first_version, is_numbered, address })
@@ -154,5 +155,31 @@ impl Card {
     pub fn encode(&self) -> Vec<u8> {
         let address = self.address.encode(Form::Meeting { is_numbered: true });
         [&self.endpoint.to_le_bytes()[..], &[self.error_mode, 2, 0], &address].concat()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{
+        super::address::{Device, Entry, Lane},
+        *,
+    };
+
+    #[test]
+    fn a_card_is_read_with_and_without_a_resource_number_whatever_its_port() {
+        for (port, number) in (0..=u16::MAX).zip((0..128).cycle()) {
+            let lanes = vec![Lane { number: 1, key: 3 }];
+            let entries = vec![Entry { device: Device::Implied, port, lanes, megabits: 0 }];
+            let address = Address { entries, ..Address::default() };
+            let (endpoint, error_mode, is_first_version) = (1, 0, true);
+            let card = Card { endpoint, error_mode, is_first_version, is_numbered: false, address };
+            let mut bytes = card.encode();
+            let place = bytes.len() - 16;
+            assert_eq!(Card::decode(&bytes).unwrap().address.entries[0].lanes.len(), 1);
+            bytes[place] = number;
+            assert_eq!(Card::decode(&bytes), Some(Card { is_numbered: true, ..card.clone() }));
+            bytes.remove(place);
+            assert_eq!(Card::decode(&bytes), Some(card));
+        }
     }
 }

@@ -1,0 +1,103 @@
+//! Answers a peer's operations.
+//!
+//! UCX's fences and flushes count on its accesses being answered in order, while UCP sends the bytes
+//! for a get after its other answers. So those wait here for the gets that came before them.
+
+use std::collections::BTreeMap;
+
+use ucs::{Key, Status};
+
+use super::{
+    frame::{Head, kind},
+    sessions::{Asked, Fault, MAX_UNREAD, Session, SessionKey, Sessions, UNREAD},
+};
+
+pub(super) fn pong(number: u32) -> Vec<u8> {
+    Head::new(kind::PONG).half(number).with(&[])
+}
+
+impl Session {
+    /// Adds a frame to `frames`, or keeps it until so many `gets` have been answered.
+    fn in_turn(&mut self, gets: u64, mut head: Head, frames: &mut Vec<u8>) {
+        match gets <= self.gets.ended {
+            true => frames.extend_from_slice(head.before(0)),
+            false => self.late_answers.push(gets, head.before(0)),
+        }
+    }
+}
+
+impl Sessions {
+    fn tell_sender(&self, key: SessionKey, frames: &[u8]) -> Result<(), Fault> {
+        let Some(session) = self.all.get(key) else { return Ok(()) };
+        (session.late_answers.bytes < MAX_UNREAD).then_some(()).ok_or(UNREAD)?;
+        session
+            .sender
+            .filter(|_| !frames.is_empty())
+            .map_or(Ok(()), |sender| self.tell(sender, frames))
+    }
+
+    /// UCP has carried out the peer's first `writes` writes.
+    pub fn report(&mut self, key: SessionKey, writes: u64, status: Status) -> Result<(), Fault> {
+        (status == Status::OK).then_some(()).ok_or("its put or atomic was refused")?;
+        let Some(session) = self.all.get_mut(key) else { return Ok(()) };
+        let mut frames = Vec::new();
+        for _ in std::mem::replace(&mut session.reported, writes)..writes {
+            let Some((endpoint, gets)) = session.writers.pop_front() else { break };
+            session.in_turn(gets, Head::new(kind::COMPLETION).word(endpoint), &mut frames);
+        }
+        self.tell_sender(key, &frames)
+    }
+
+    /// Takes UCP's answer to a ping or an atomic. False if `op` is neither.
+    pub fn answer_apart(
+        &mut self,
+        key: SessionKey,
+        op: u64,
+        status: Status,
+        value: u64,
+    ) -> Result<bool, Fault> {
+        let (op, Some(session)) = (Key::from_bits(op), self.all.get_mut(key)) else {
+            return Ok(false);
+        };
+        match session.asked.get(op) {
+            Some(&Asked::Ping { on, number }) => {
+                session.asked.remove(op);
+                self.tell(on, &pong(number))?;
+            }
+            Some(&Asked::Atomic { request, width, gets }) if status == Status::OK => {
+                session.asked.remove(op);
+                let (head, mut frames) = (Head::new(kind::ATOMIC_REPLY).word(request), Vec::new());
+                session.in_turn(gets, head.bytes(&value.to_le_bytes()[..width]), &mut frames);
+                self.tell_sender(key, &frames)?;
+            }
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    /// Sends the answers whose turn has come.
+    pub fn release_answers(&mut self, key: SessionKey) -> Result<(), Fault> {
+        let Some(session) = self.all.get_mut(key) else { return Ok(()) };
+        let frames = session.late_answers.take(session.gets.ended);
+        self.tell_sender(key, &frames)
+    }
+}
+
+/// Frames, by how many gets they wait for.
+#[derive(Default)]
+pub(super) struct LateAnswers {
+    by_gets: BTreeMap<u64, Vec<u8>>,
+    bytes: usize,
+}
+
+impl LateAnswers {
+    fn push(&mut self, gets: u64, frame: &[u8]) {
+        self.bytes += frame.len();
+        self.by_gets.entry(gets).or_default().extend_from_slice(frame);
+    }
+
+    /// Gets end one at a time.
+    fn take(&mut self, gets: u64) -> Vec<u8> {
+        self.by_gets.remove(&gets).inspect(|it| self.bytes -= it.len()).unwrap_or_default()
+    }
+}
