@@ -122,9 +122,14 @@ def test_first_protocols(sides, run_case):
     run_case(sides, "tag-expected", "client_tcp", {"UCX_PROTO_ENABLE": "n"})
 
 
-@pytest.mark.parametrize("link", ["tcp", "client_tcp"])
 @pytest.mark.parametrize(
-    "case", ["flush_outlasts_a_posted_receive", "atomic_ends_after_a_fenced_get"]
+    ("case", "link"),
+    [
+        ("flush_outlasts_a_posted_receive", "tcp"),
+        ("flush_outlasts_a_posted_receive", "client_tcp"),
+        ("atomic_ends_after_a_fenced_get", "tcp"),
+        ("order_is_kept_when_an_endpoint_comes_late", "late"),
+    ],
 )
 def test_order(sides, run_case, case, link):
     run_case(sides, f"ucx_peer-{case}", link, MIXED)

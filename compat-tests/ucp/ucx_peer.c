@@ -74,6 +74,38 @@ CASE(atomic_ends_after_a_fenced_get, scripted)
     pair_close();
 }
 
+/* The second process makes its endpoint only when it has a message to answer, as MPIs do. rucx then
+ * moves to that endpoint's socket between two bursts. */
+CASE(order_is_kept_when_an_endpoint_comes_late, scripted)
+{
+    struct peer peer = peer_fork();
+    struct node node = node_open(UCP_FEATURE_TAG);
+    size_t length;
+    void *own = worker_address(node.worker, &length);
+    peer_send_blob(&peer, own, length);
+    void *address = peer_recv_blob(&peer, NULL);
+    ucp_ep_h ep = peer.is_parent ? NULL : ep_open(node.worker, address, NULL);
+    for (ucp_tag_t tag = 0, round = 0; round < 200; round++) {
+        for (ucp_tag_t end = tag + 1 + round % 5; tag < end; tag++) {
+            ucp_tag_recv_info_t info;
+            size_t size = tag % 7 ? 8 : 100000;
+            if (peer.is_parent) {
+                WAIT_UNTIL(ucp_tag_probe_nb(node.worker, 0, 0, 0, &info));
+                CHECK_EQ(info.sender_tag, tag);
+            }
+            peer.is_parent ? recv_pattern(node.worker, size, tag) : send_pattern(ep, size, tag);
+        }
+        ep = ep ?: ep_open(node.worker, address, NULL);
+        peer.is_parent ? send_pattern(ep, 8, round) : recv_pattern(node.worker, 8, round);
+    }
+    CHECK_OK(ep_flush(ep));
+    peer_barrier(&peer);
+    node_close(&node);
+    free(own);
+    free(address);
+    if (peer.is_parent) peer_exit();
+}
+
 /* The origin, on UCX, closes by force while a message waits for its receive. With the option
  * under_way=1 it does so when the message fills the socket, and may so cut a frame short. */
 CASE(forced_close_ends_its_message, scripted)

@@ -86,7 +86,7 @@ pub(super) struct Address {
     pub uuid: Option<u64>,
     pub client_id: Option<u64>,
     pub entries: Vec<Entry>,
-    /// Whether it claims to take writes. UCX 1.13 makes none without a key, but 1.22 does.
+    /// Whether it claims to take writes. It is not read from a peer.
     pub claims_writes: bool,
 }
 

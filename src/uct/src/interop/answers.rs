@@ -13,7 +13,16 @@ use super::{
 };
 
 pub(super) fn pong(number: u32) -> Vec<u8> {
-    Head::new(kind::PONG).half(number).with(&[])
+    Head::new(kind::WRITTEN).half(number).with(&[])
+}
+
+/// A put or an atomic that UCP will report once it has carried it out.
+#[derive(Clone, Copy)]
+pub(super) enum Writer {
+    /// The peer's endpoint with this id is told, after so many gets have been answered.
+    Answered { endpoint: u64, gets: u64 },
+    /// It is a piece of a write, which has an answer of its own.
+    Unanswered,
 }
 
 impl Session {
@@ -42,13 +51,14 @@ impl Sessions {
         let Some(session) = self.all.get_mut(key) else { return Ok(()) };
         let mut frames = Vec::new();
         for _ in std::mem::replace(&mut session.reported, writes)..writes {
-            let Some((endpoint, gets)) = session.writers.pop_front() else { break };
-            session.in_turn(gets, Head::new(kind::COMPLETION).word(endpoint), &mut frames);
+            if let Some(Writer::Answered { endpoint, gets }) = session.writers.pop_front() {
+                session.in_turn(gets, Head::new(kind::COMPLETION).word(endpoint), &mut frames);
+            }
         }
         self.tell_sender(key, &frames)
     }
 
-    /// Takes UCP's answer to a ping or an atomic. False if `op` is neither.
+    /// Takes UCP's answer to a write or an atomic. False if `op` is neither.
     pub fn answer_apart(
         &mut self,
         key: SessionKey,
@@ -60,7 +70,7 @@ impl Sessions {
             return Ok(false);
         };
         match session.asked.get(op) {
-            Some(&Asked::Ping { on, number }) => {
+            Some(&Asked::Write { on, number }) => {
                 session.asked.remove(op);
                 self.tell(on, &pong(number))?;
             }

@@ -68,7 +68,8 @@ impl Door {
             return Ok(address.clone());
         }
         let (worker, interfaces) = (self.worker.clone(), self.interfaces.clone());
-        let mut address = Address { uuid: Some(worker.identity.id), ..Address::default() };
+        let mut address =
+            Address { uuid: Some(worker.identity.id), claims_writes: true, ..Address::default() };
         if interfaces.is_empty() {
             return Ok(address);
         }

@@ -6,11 +6,11 @@ use ucs::Result;
 
 use super::{
     outbound::fragment,
-    sessions::{Session, SessionKey, Sessions},
+    sessions::{Fault, Session, SessionKey, Sessions},
 };
 use crate::{
     Caps, Ep, Gather, Part, Reach, Rousing, Sent,
-    message::Message,
+    message::{Message, id},
     tcp::{self, TcpEp},
 };
 
@@ -20,6 +20,19 @@ pub struct UcxEp {
 }
 
 impl UcxEp {
+    #[inline(never)]
+    fn answer_get(&self, header: &[u8], bytes: &[u8]) -> bool {
+        let (message, _) = Message::decode(id::Data, header).expect("UCP has encoded it");
+        let is_sent = self.or_fail(|sessions| sessions.answer_get(self.key, message, bytes));
+        is_sent.filter(|it| *it).inspect(|_| _ = self.flush()).is_some()
+    }
+
+    /// Drops the peer if `work` fails.
+    fn or_fail<T>(&self, work: impl FnOnce(&mut Sessions) -> Result<T, Fault>) -> Option<T> {
+        let sessions = &mut *self.sessions.borrow_mut();
+        work(sessions).map_err(|fault| sessions.fail(self.key, fault)).ok()
+    }
+
     fn on_session<T: Default>(&self, work: impl FnOnce(&mut Session) -> T) -> T {
         self.sessions.borrow_mut().all.get_mut(self.key).map(work).unwrap_or_default()
     }
@@ -58,19 +71,16 @@ impl Ep for UcxEp {
         )]
     }
 
+    /// Other sends are batched.
     #[inline(always)]
-    fn send_short(&self, _: u8, _: [&[u8]; 3]) -> bool {
-        false
+    fn send_short(&self, id: u8, [header, _, payload]: [&[u8]; 3]) -> bool {
+        id == id::Data && self.answer_get(header, payload)
     }
 
     #[inline(never)]
     fn send(&self, id: u8, header: &[u8], payload: &mut impl Gather) -> Sent {
         let (message, _) = Message::decode(id, header).expect("UCP has encoded it");
-        let sessions = &mut *self.sessions.borrow_mut();
-        sessions.send(self.key, message, payload).unwrap_or_else(|fault| {
-            sessions.fail(self.key, fault);
-            Sent::Blocked
-        })
+        self.or_fail(|sessions| sessions.send(self.key, message, payload)).unwrap_or(Sent::Blocked)
     }
 
     fn is_mid_message(&self) -> bool {

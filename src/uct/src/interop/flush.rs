@@ -4,7 +4,7 @@
 use ucs::{Key, Status};
 
 use super::{
-    frame::{Head, kind},
+    frame::Head,
     sessions::{Fault, Session, SessionKey, Sessions, Use},
 };
 use crate::{Ep, message::Message};
@@ -16,12 +16,39 @@ pub(super) enum Then {
     /// The same, but announced messages that the peer has asked for by then have to arrive too.
     AnswerAfterTransfers(u64),
     HangUp,
+    /// It was a piece of a put.
+    EndWrite,
+    /// If the sender has been given no more than so many bytes, a better channel takes its place.
+    Move(u64),
 }
 
 impl Session {
+    /// The start of a write, whose answer stands for the first so many `messages`.
+    pub fn write(&mut self, (address, length): (u64, usize), messages: u64, then: Then) -> Head {
+        self.last_ping = self.last_ping.wrapping_add(1);
+        self.pings.push_back((self.last_ping, messages, then));
+        Head::of_write(address, length, self.last_ping)
+    }
+
+    /// Counts a frame that changes the peer's memory, and may be the last of a put.
+    pub fn begin_write(&mut self, is_last: bool) {
+        self.unreported.push_back(is_last);
+        self.writes.begun += 1;
+    }
+
+    /// The peer has carried out one more of those. Gives any report that is then due to UCP.
+    pub fn end_write(&mut self) -> Result<Option<Message>, Fault> {
+        let is_last = self.unreported.pop_front().ok_or("it reported a write that was not made")?;
+        self.writes.ended += 1;
+        self.applied += u64::from(is_last);
+        Ok(is_last.then_some(Message::Applied { writes: self.applied, status: 0 }))
+    }
+
     /// Answers the flushes whose accesses have all ended.
     pub fn answer_flushes(&mut self) {
-        while let Some(&(_, op)) = self.flushes.front().filter(|it| it.0 <= self.accesses.ended) {
+        let has_ended =
+            |it: &&([u64; 2], u64)| it.0[0] <= self.reads.ended && it.0[1] <= self.writes.ended;
+        while let Some(&(_, op)) = self.flushes.front().filter(has_ended) {
             self.flushes.pop_front();
             self.letters.post(Message::ats(op, Status::OK));
         }
@@ -32,9 +59,7 @@ impl Sessions {
     /// Asks the peer to say when it has had all that was sent.
     pub fn ping(&mut self, key: SessionKey, then: Then) -> Result<(), Fault> {
         let Some(session) = self.all.get_mut(key) else { return Ok(()) };
-        session.last_ping = session.last_ping.wrapping_add(1);
-        session.pings.push_back((session.last_ping, session.messages.begun, then));
-        let frame = Head::new(kind::PING).word(0).word(0).half(session.last_ping).with(&[]);
+        let frame = session.write((0, 0), session.messages.begun, then).with(&[]);
         let sender = session.sender.unwrap_or(Key::NONE);
         self.tell(sender, &frame)
     }
@@ -74,6 +99,13 @@ impl Sessions {
                 Then::Answer(op) | Then::AnswerAfterTransfers(op) => {
                     self.post(key, Message::ats(op, Status::OK))
                 }
+                Then::EndWrite => {
+                    let report = session.end_write()?;
+                    report.into_iter().for_each(|report| session.letters.post(report));
+                    session.answer_flushes();
+                    self.list(key);
+                }
+                Then::Move(sent) => self.move_sender(key, sent),
                 Then::HangUp => {
                     let channels = session.channels.iter().filter_map(|it| self.channels.get(*it));
                     channels

@@ -34,9 +34,31 @@ pub(super) mod kind {
     pub const AM_MIDDLE: u8 = 25;
     pub const AM_WITH_REPLY: u8 = 26;
     pub const CONNECTION: u8 = 32;
-    pub const PING: u8 = 33;
-    pub const PONG: u8 = 34;
+    pub const WRITE: u8 = 33;
+    pub const WRITTEN: u8 = 34;
     pub const KEEPALIVE: u8 = 35;
+}
+
+/// The longest frame that is taken. UCX's are at most 64 KiB by default, but Dask's manual has 8 MiB.
+const MAX_FRAME: usize = 64 << 20;
+/// The body of a write, without the bytes that follow it.
+const WRITE_FIELDS: usize = 20;
+/// The length of a write of no bytes.
+pub(super) const PING: usize = PREFIX + WRITE_FIELDS;
+
+/// The kind of the frame that `input` starts with, where its body starts, and how long that is with
+/// any bytes that follow it. `None` if more input is needed. One that cannot be taken is endless.
+pub(crate) fn measure(input: &[u8]) -> Option<(u8, usize, usize)> {
+    let reader = &mut Reader(input);
+    let (kind, length) = (reader.u8()?, half(reader)? as usize);
+    let length = match kind {
+        kind::WRITE if length == WRITE_FIELDS => {
+            length.saturating_add(reader.u64().and(reader.u64())? as usize)
+        }
+        _ if kind == kind::WRITE || length > MAX_FRAME => usize::MAX,
+        _ => length,
+    };
+    Some((kind, PREFIX, length))
 }
 
 /// By UCX's number for each.
@@ -77,8 +99,13 @@ impl Head {
         self.bytes(&field.to_le_bytes())
     }
 
+    pub fn of_write(address: u64, length: usize, number: u32) -> Self {
+        Self::new(kind::WRITE).word(address).word(length as u64).half(number)
+    }
+
     /// Its bytes, for a frame in which `more` follow them.
     pub fn before(&mut self, more: usize) -> &[u8] {
+        let more = if self.bytes[0] == kind::WRITE { 0 } else { more };
         let length = (self.length - PREFIX + more) as u32;
         self.bytes[1..PREFIX].copy_from_slice(&length.to_le_bytes());
         &self.bytes[..self.length]
@@ -181,9 +208,15 @@ pub(super) enum Frame<'a> {
     /// One put's frame, or one atomic that fetches nothing, has been carried out.
     Completion,
     Connection(u32),
-    /// A write of no bytes, which UCX uses to flush.
-    Ping(u32),
-    Pong(u32),
+    /// `data` is the start of the bytes that follow it. One without any serves to flush.
+    Write {
+        address: u64,
+        length: usize,
+        number: u32,
+        data: &'a [u8],
+    },
+    /// Answers the write with this number, and all before it.
+    Written(u32),
     Keepalive,
 }
 
@@ -321,11 +354,13 @@ impl<'a> Frame<'a> {
             ATOMIC_REPLY => Self::AtomicReply { request: reader.u64()?, value: value(reader.0)? },
             COMPLETION => Self::Completion,
             CONNECTION => Self::Connection(half(reader)?),
-            // With any other length it would be a write, which rucx does not take.
-            PING => {
-                Self::Ping(reader.u64().and(reader.u64()).filter(|it| *it == 0).and(half(reader))?)
-            }
-            PONG => Self::Pong(half(reader)?),
+            WRITE => Self::Write {
+                address: reader.u64()?,
+                length: length(reader)?,
+                number: half(reader)?,
+                data: reader.0,
+            },
+            WRITTEN => Self::Written(half(reader)?),
             KEEPALIVE => Self::Keepalive,
             _ => return None,
         })

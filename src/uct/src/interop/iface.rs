@@ -97,6 +97,8 @@ impl Iface for UcxIface {
             let asked = sessions.borrow_mut().resolve(key, HIDDEN);
             asked.map_err(|fault| Status::UNREACHABLE.because(fault))?;
         }
+        let recognized = interface.map_or(Ok(()), |it| sessions.borrow_mut().recognize(it));
+        recognized.map_err(|fault| Status::UNREACHABLE.because(fault))?;
         sessions.borrow_mut().list(key);
         Ok(ep)
     }

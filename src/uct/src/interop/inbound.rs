@@ -1,18 +1,21 @@
 //! Turns UCX's frames into UCP's messages.
 
+use std::sync::Arc;
+
 use ucs::Status;
 
 use super::{
-    answers::pong,
+    answers::Writer,
     frame::{Active, Frame, Head, kind},
     letters::{Delivery, Incoming},
     outbound::POSTED,
     pairing::endpoint_number,
-    sessions::{Announced, Asked, ChannelKey, Fault, MAX_ASKED, Session, Sessions, Who},
+    sessions::{Announced, Asked, ChannelKey, Fault, MAX_ASKED, Session, Sessions, UNREAD, Who},
     setup::event,
+    writes::Writing,
 };
 use crate::{
-    md::Rights,
+    md::{Region, Rights},
     message::{Envelope, Message, NONE},
     zcopy::Descriptor,
 };
@@ -24,7 +27,7 @@ fn op_of(request: u64) -> u64 {
 
 impl Session {
     /// Gives the name under which UCP is to know the operation.
-    fn ask(&mut self, asked: Asked) -> Result<u64, Fault> {
+    pub fn ask(&mut self, asked: Asked) -> Result<u64, Fault> {
         let is_known = self.who != Who::Nameless && self.asked.len() < MAX_ASKED;
         is_known
             .then(|| self.asked.insert(asked).bits())
@@ -42,11 +45,8 @@ impl Session {
         Ok(Envelope { id, header: header.len(), reply }.pack())
     }
 
-    fn note_writer(&mut self, endpoint: u64) -> Result<(), Fault> {
-        let (_, theirs) = self.number(endpoint)?;
-        (self.writers.len() < MAX_ASKED)
-            .then(|| self.writers.push_back((theirs, self.gets.begun)))
-            .ok_or("it asks too much")
+    fn writer(&self, id: u64) -> Result<Option<Writer>, Fault> {
+        Ok(Some(Writer::Answered { endpoint: self.number(id)?.1, gets: self.gets.begun }))
     }
 
     fn announce(
@@ -72,10 +72,10 @@ impl Session {
     }
 
     fn on_get_reply(&mut self, op: u64, length: usize) -> Result<(), Fault> {
-        let left = self.reads.remove(&op).and_then(|it| it.checked_sub(length));
+        let left = self.unread.remove(&op).and_then(|it| it.checked_sub(length));
         match left.ok_or("it answered a get that was not made")? {
-            0 => self.accesses.ended += 1,
-            left => _ = self.reads.insert(op, left),
+            0 => self.reads.ended += 1,
+            left => _ = self.unread.insert(op, left),
         }
         Ok(())
     }
@@ -87,7 +87,7 @@ impl Session {
         (frame, unread): (Frame<'a>, usize),
         region: u64,
     ) -> Result<Option<Incoming<'a>>, Fault> {
-        let with = |message, data| Incoming { message, prefix: &[], data, unread, whole: None };
+        let with = |message, data| Incoming { unread, ..Incoming::of(message, data) };
         let bare = |message| with(message, &[]);
         Ok(Some(match frame {
             Frame::Tag { tag, request, whole, data } => {
@@ -122,45 +122,35 @@ impl Session {
             Frame::Stream { endpoint, data } => {
                 with(Message::Stream { endpoint: self.number(endpoint)?.0.into() }, data)
             }
-            Frame::Put { address, endpoint, data } => {
-                self.note_writer(endpoint)?;
-                with(Message::Put { region, address }, data)
-            }
+            Frame::Put { address, endpoint, data } => Incoming {
+                writer: self.writer(endpoint)?,
+                ..with(Message::Put { region, address }, data)
+            },
             Frame::Get { address, length, request } => {
                 let op = self.ask(Asked::Get { request, left: length })?;
                 self.gets.begun += 1;
                 bare(Message::Get { region, address, length: length as u64, op })
             }
             Frame::Atomic { address, endpoint, request, atomic } => {
-                let op = match request {
-                    Some(request) => self.ask(Asked::Atomic {
-                        request,
-                        width: atomic.width(),
-                        gets: self.gets.begun,
-                    })?,
-                    None => self.note_writer(endpoint).map(|()| NONE)?,
+                let (width, gets) = (atomic.width(), self.gets.begun);
+                let (op, writer) = match request {
+                    Some(request) => (self.ask(Asked::Atomic { request, width, gets })?, None),
+                    None => (NONE, self.writer(endpoint)?),
                 };
                 let (kind, operand, swap) = (atomic.kind(), atomic.operand, atomic.swap);
-                bare(Message::Atomic { region, address, kind, operand, swap, op })
+                Incoming {
+                    writer,
+                    ..bare(Message::Atomic { region, address, kind, operand, swap, op })
+                }
             }
             Frame::Completion | Frame::AtomicReply { request: POSTED, .. } => {
-                let is_last = self.writes.pop_front();
-                self.accesses.ended += 1;
-                if !is_last.ok_or("it reported a write that was not made")? {
-                    return Ok(None);
-                }
-                self.applied += 1;
-                bare(Message::Applied { writes: self.applied, status: 0 })
+                return Ok(self.end_write()?.map(bare));
             }
             Frame::AtomicReply { request, value } => {
                 let op = op_of(request);
-                self.reads.remove(&op).ok_or("it answered an atomic that was not made")?;
-                self.accesses.ended += 1;
+                self.unread.remove(&op).ok_or("it answered an atomic that was not made")?;
+                self.reads.ended += 1;
                 bare(Message::Ats { op, status: 0, value })
-            }
-            // A program on UCX may reuse the buffer of a large send after a flush, if the receive was posted.
-            Frame::Ping(number) => {
-                bare(Message::Confirm { op: self.ask(Asked::Ping { on, number })?, announced: 1 })
             }
             _ => return Ok(None),
         }))
@@ -168,19 +158,20 @@ impl Session {
 }
 
 impl Sessions {
-    /// The key of a mapped region that allows a frame's access, if it makes one. UCX's bring no key.
-    fn region(&self, frame: &Frame<'_>) -> Result<u64, Fault> {
+    /// A mapped region that allows a frame's access, if it makes one. UCX's bring no key.
+    fn region(&self, frame: &Frame<'_>) -> Result<Option<Arc<Region>>, Fault> {
         let (address, length, rights) = match *frame {
             Frame::Put { address, data, .. } => (address, data.len(), Rights::WRITE),
+            Frame::Write { address, length: length @ 1.., .. } => (address, length, Rights::WRITE),
             Frame::Get { address, length, .. } => (address, length, Rights::READ),
             Frame::Atomic { address, request, atomic, .. } => {
                 (address, atomic.width(), Rights { read: request.is_some(), write: true })
             }
-            _ => return Ok(0),
+            _ => return Ok(None),
         };
         let door = self.door.as_ref().ok_or("its puts, gets and atomics need RUCX_UCX_PEERS=y")?;
-        let region = door.md.key_admitting(address, length, rights);
-        region.ok_or("it accessed memory that is not mapped with the rights for that")
+        let region = door.md.find_admitting(address, length, rights);
+        region.map(Some).ok_or("it accessed memory that is not mapped with the rights for that")
     }
 
     /// Takes a frame, which is whole unless it [may stream](Session::may_stream). The start of any
@@ -197,16 +188,25 @@ impl Sessions {
         let Some(channel) = self.channels.get_mut(on) else { return Ok(None) };
         let key = channel.session;
         let Some(session) = self.all.get_mut(key) else { return Ok(None) };
+        (session.writers.len() < MAX_ASKED).then_some(()).ok_or(UNREAD)?;
+        if session.sender != Some(on)
+            && matches!(frame, Frame::Tag { .. } | Frame::Active { .. } | Frame::Stream { .. })
+        {
+            session.better = Some(on);
+        }
         let is_empty =
             |request| session.announced.get(&op_of(request)).is_some_and(|it| it.length == 0);
         let delivery = match frame {
             Frame::Wireup(body) => return self.on_wireup(on, body).map(|()| None),
             Frame::Connection(event::FINISHED) => return self.on_finished(on).map(|()| None),
-            Frame::Pong(number) => return self.on_pong(key, number).map(|()| None),
-            // It has announced nothing, and may move to another session before UCP could answer.
-            Frame::Ping(number) if session.who == Who::Nameless => {
-                return self.tell(on, &pong(number)).map(|()| None);
-            }
+            Frame::Written(number) => return self.on_pong(key, number).map(|()| None),
+            Frame::Write { address, length, number, data } => match region {
+                Some(region) => {
+                    channel.writing = Some(Writing { region, address, left: length, number });
+                    return self.on_written(on, (data, 0), head);
+                }
+                None => session.acknowledge(channel, number).map(|()| None)?,
+            },
             // UCX 1.13 asks even for an empty message, which a worker expects only to be answered.
             Frame::Rtr { request, sink, .. } if is_empty(request) => {
                 session.announced.remove(&op_of(request));
@@ -217,7 +217,7 @@ impl Sessions {
             Frame::Middle { name, offset, data } => {
                 session.go_on(channel, (name, offset), (data, unread))?
             }
-            _ => match session.translate(on, (frame, unread), region)? {
+            _ => match session.translate(on, (frame, unread), region.map_or(0, |it| it.key))? {
                 Some(incoming) => session.begin(channel, incoming, head)?,
                 None => None,
             },

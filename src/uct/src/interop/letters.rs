@@ -7,7 +7,8 @@
 use std::collections::VecDeque;
 
 use super::{
-    frame::{Frame, Whole},
+    answers::Writer,
+    frame::{Frame, Whole, kind},
     sessions::{Channel, ChannelKey, Fault, Session},
 };
 use crate::message::Message;
@@ -52,16 +53,24 @@ impl Rest {
 }
 
 pub(super) struct Letter {
-    pub id: u8,
+    pub to: Recipient,
     pub bytes: Vec<u8>,
     /// Present while frames are missing.
     rest: Option<Rest>,
 }
 
+#[derive(Clone, Copy)]
+pub(super) enum Recipient {
+    /// It is a message with this id, and may be a put or an atomic that fetches nothing.
+    Ucp(u8, Option<Writer>),
+    /// It is a frame that must not leave before UCP has had the earlier letters.
+    Peer(ChannelKey),
+}
+
 impl Letter {
-    fn bare(message: Message) -> Self {
+    fn bare(message: Message, writer: Option<Writer>) -> Self {
         let header = message.encode();
-        Self { id: header.id, bytes: header.bytes().into(), rest: None }
+        Self { to: Recipient::Ucp(header.id, writer), bytes: header.bytes().into(), rest: None }
     }
 
     fn append(&mut self, bytes: &[u8]) -> Result<(), Fault> {
@@ -90,7 +99,11 @@ impl Letters {
 
     /// Adds a message that no frame stands for.
     pub fn post(&mut self, message: Message) {
-        self.push(Letter::bare(message));
+        self.push(Letter::bare(message, None));
+    }
+
+    pub fn post_answer(&mut self, on: ChannelKey, bytes: Vec<u8>) {
+        self.push(Letter { to: Recipient::Peer(on), bytes, rest: None });
     }
 
     fn pop_finished(&mut self) -> Option<Letter> {
@@ -138,11 +151,18 @@ pub(super) struct Incoming<'a> {
     pub data: &'a [u8],
     pub unread: usize,
     pub whole: Option<Whole>,
+    pub writer: Option<Writer>,
+}
+
+impl<'a> Incoming<'a> {
+    pub fn of(message: Message, data: &'a [u8]) -> Self {
+        Self { message, prefix: &[], data, unread: 0, whole: None, writer: None }
+    }
 }
 
 impl Session {
     /// Whether a whole message that comes now goes straight to UCP.
-    fn is_clear_for(&self, channel: &Channel) -> bool {
+    pub fn is_clear_for(&self, channel: &Channel) -> bool {
         let nothing_waits = self.letters.is_empty() && channel.letters.is_empty();
         self.cookie.is_some() && self.streaming.is_none() && nothing_waits
     }
@@ -158,7 +178,7 @@ impl Session {
         match Frame::has_no_footer(kind).then(|| Frame::decode(kind, start)).flatten() {
             Some(Frame::Middle { name, .. }) => self.is_streaming(channel, name),
             Some(_) => self.may_begin_streaming(channel),
-            None => false,
+            None => kind == kind::WRITE,
         }
     }
 
@@ -174,7 +194,11 @@ impl Session {
     }
 
     pub fn take_letter(&mut self) -> Option<Letter> {
-        self.streaming.is_none().then(|| self.letters.pop_finished())?
+        let letter = self.streaming.is_none().then(|| self.letters.pop_finished())??;
+        if let Recipient::Ucp(_, writer) = letter.to {
+            self.writers.extend(writer);
+        }
+        Some(letter)
     }
 
     /// Keeps the finished messages of a channel that will finish no more.
@@ -183,7 +207,7 @@ impl Session {
         letters.filter(|it| it.rest.is_none()).for_each(|it| self.letters.push(it));
     }
 
-    fn collect(&mut self, channel: &mut Channel) -> Result<(), Fault> {
+    pub fn collect(&mut self, channel: &mut Channel) -> Result<(), Fault> {
         self.letters.take_from(&mut channel.letters);
         self.letters.check_limit().and(channel.letters.check_limit())
     }
@@ -192,17 +216,25 @@ impl Session {
     pub fn begin<'a>(
         &mut self,
         channel: &mut Channel,
-        Incoming { message, prefix, data, unread, whole }: Incoming<'a>,
+        Incoming { message, prefix, data, unread, whole, writer }: Incoming<'a>,
         head: &mut Vec<u8>,
     ) -> Result<Option<Delivery<'a>>, Fault> {
         let mut rest = whole.map(|whole| Rest { whole, offset: 0 });
         rest.iter_mut().try_for_each(|it| it.advance(0, data.len() + unread))?;
         let length = whole.map_or(data.len() + unread, |it| it.length);
         let (rest, left) = (rest.filter(|it| it.missing() > 0), length - data.len());
+        // UCX does not say where its program has a fence. This one keeps an access behind earlier
+        // handlers while the service thread stands in.
+        let is_access =
+            writer.is_some() || matches!(message, Message::Get { .. } | Message::Atomic { .. });
+        if is_access && std::mem::take(&mut channel.has_active) {
+            channel.letters.post(Message::Fence {});
+        }
+        channel.has_active |= matches!(message, Message::Active { .. } | Message::ActiveRts { .. });
         let goes_now =
             if left == 0 { self.is_clear_for(channel) } else { self.may_begin_streaming(channel) };
         let Some(cookie) = self.cookie.filter(|_| goes_now) else {
-            let mut letter = Letter { rest, ..Letter::bare(message) };
+            let mut letter = Letter { rest, ..Letter::bare(message, writer) };
             if channel.letters.is_empty() {
                 letter.bytes.try_reserve(prefix.len() + length.min(ADVANCE)).or(Err(NO_MEMORY))?;
             }
@@ -210,6 +242,7 @@ impl Session {
             channel.letters.push(letter);
             return self.collect(channel).map(|()| None);
         };
+        self.writers.extend(writer);
         let header = message.encode();
         let (copied, piece) = data.split_at(if data.len() <= SHORT { data.len() } else { 0 });
         head.clear();

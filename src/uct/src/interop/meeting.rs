@@ -98,7 +98,7 @@ async fn expect(lane: &Socket, steps: &[u8]) -> Result<Wireup> {
                 let wireup = Wireup::decode(body).filter(|it| steps.contains(&it.step));
                 return wireup.ok_or_else(unintelligible);
             }
-            Some(Frame::Ping(number)) => write(lane, &pong(number)).await?,
+            Some(Frame::Write { length: 0, number, .. }) => write(lane, &pong(number)).await?,
             Some(Frame::Keepalive) => {}
             _ => return Err(unintelligible()),
         }
@@ -138,8 +138,7 @@ pub(crate) struct Side {
     /// Only the peer is told it, and each lane that it dials has to show it.
     key: u64,
     error_mode: u8,
-    /// A client on UCX 1.13 begins large sends before it has the server's address, and aborts if that
-    /// leaves it no lane for writes.
+    /// Whether UCX is to send its puts as writes, which is faster.
     claims_writes: bool,
     lanes: Vec<Joined>,
     /// The lanes that UCX has given up. It flushes them before it closes them.
@@ -159,7 +158,7 @@ impl Side {
             listener: None,
             key: host::random_u64()? | 1,
             error_mode,
-            claims_writes: false,
+            claims_writes: settings.ucx_peers,
             lanes: Vec::new(),
             spares: Vec::new(),
         })
@@ -328,7 +327,9 @@ impl Request {
 
     pub async fn accept(mut self, sockets: [SocketAddr; 2]) -> Result<Connection> {
         let mut side = Side::new(sockets, self.card.error_mode, &self.settings)?;
-        side.claims_writes = self.card.may_be_old();
+        // A client on UCX 1.13 begins large sends before it has the server's address, and aborts if that
+        // leaves it no lane for writes.
+        side.claims_writes |= self.card.may_be_old();
         side.listen()?;
         let (control, card) =
             (self.control.take().expect("a request is answered once"), &self.card);

@@ -10,8 +10,8 @@
 //! | `meeting` | Wire-up of a client and a server, on the service thread |
 //! | `door` | The port behind a worker's address, and dialing a UCX worker |
 //! | `sessions`, `pairing` | Which sockets lead to each peer, and what is known of its endpoints |
-//! | `reader`, `inbound`, `letters` | From sockets to frames, to messages, and to their order |
-//! | `outbound`, `answers`, `flush` | From messages to frames |
+//! | `reader`, `inbound`, `writes`, `letters` | From sockets to frames, to messages, and to their order |
+//! | `outbound`, `answers`, `flush`, `sender` | From messages to frames, and to a socket |
 //! | `iface`, `ep` | The transport that UCP sees |
 
 mod address;
@@ -30,15 +30,14 @@ pub(crate) mod meeting;
 mod outbound;
 mod pairing;
 mod reader;
+mod sender;
 mod sessions;
 mod setup;
+mod writes;
 
-pub(crate) use self::iface::UcxIface;
 pub use self::{
     address::{is_ucx_peer, native_part, read_peer},
     door::Door,
     meeting::Introduction,
 };
-
-/// The longest frame that is taken. UCX's are at most 64 KiB, but Dask's manual raises them to 8 MiB.
-pub(crate) const MAX_FRAME: usize = 64 << 20;
+pub(crate) use self::{frame::measure, iface::UcxIface};

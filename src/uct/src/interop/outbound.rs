@@ -7,12 +7,12 @@ use ucs::{Key, Status, config::Settings};
 
 use super::{
     flush::Then,
-    frame::{ATOMIC_OPS, Active, Head, kind},
+    frame::{ATOMIC_OPS, Active, Head, PING, kind},
     pairing::HIDDEN,
     sessions::{Announced, Asked, Fault, Session, SessionKey, Sessions},
 };
 use crate::{
-    Gather, Sent,
+    Ep, Gather, Sent,
     md::{Atomic, AtomicOp},
     message::{BUFFERED, Envelope, Message, NONE, status_from},
 };
@@ -20,6 +20,8 @@ use crate::{
 /// UCX's usual segment, and the most that a frame's fields take of it.
 const SEGMENT: usize = 64 << 10;
 const FIELDS: usize = 64;
+/// The most bytes in one write. Each has an answer, and what the kernel does not take at once is copied.
+const WRITE: usize = 512 << 10;
 /// Names an exchange whose old value nobody wants. UCX has those only as fetches.
 pub(super) const POSTED: u64 = u64::MAX;
 
@@ -42,13 +44,19 @@ pub(super) struct Sending {
     tail: Vec<u8>,
 }
 
-/// The number of the peer's endpoint whose id the frames of a message need.
+/// Whether it is a put to host memory, which UCX reads straight into its place.
+fn is_write(message: Message) -> bool {
+    matches!(message, Message::Put { region, .. } if memory_type(region) == 0)
+}
+
+/// The number of the peer's endpoint whose id the frames of a message need, or [`HIDDEN`] for any.
 fn endpoint_for(message: Message, is_one_frame: bool) -> Result<Option<u16>, Fault> {
     let paired = |number: u64| {
         let number = u16::try_from(number).ok().filter(|it| *it != HIDDEN);
         number.map(Some).ok_or("UCX pairs only the first 65,535 endpoints between two workers")
     };
     match message {
+        _ if is_write(message) => Ok(None),
         Message::Stream { endpoint } => paired(endpoint),
         Message::Active { envelope } | Message::ActiveRts { envelope, .. } => {
             match (Envelope::unpack(envelope).reply, message) {
@@ -85,8 +93,10 @@ impl Session {
         let mut end_with =
             |words: &[u64]| sending.tail.extend(words.iter().flat_map(|it| it.to_le_bytes()));
         let first = |kind, tag| Head::new(kind).word(tag).word(left as u64).word(name);
-        let mut announce = |word, op: u64, length: u64, is_active: bool| {
-            self.announced.insert(op, Announced { number, length: (length & !BUFFERED) as usize });
+        let announce = |session: &mut Self, word, op: u64, length: u64, is_active: bool| {
+            session
+                .announced
+                .insert(op, Announced { number, length: (length & !BUFFERED) as usize });
             let head = Head::new(kind::RTS).word(word).word(endpoint).word(op + 1);
             head.word(0).word(length & !BUFFERED).byte(is_active.into())
         };
@@ -97,6 +107,7 @@ impl Session {
             Message::Tag { tag } if is_last => Head::new(kind::TAG).word(tag),
             Message::Tag { tag } => first(kind::TAG_FIRST, tag),
             Message::TagSync { tag, op } => {
+                self.announced.insert(op, Announced { number, length: left });
                 let head = if is_last {
                     Head::new(kind::SYNC).word(tag)
                 } else {
@@ -117,9 +128,9 @@ impl Session {
                 end_with(footer);
                 Head::new(kind).word(active_word(envelope))
             }
-            Message::TagRts { tag, op, length, .. } => announce(tag, op, length, false),
+            Message::TagRts { tag, op, length, .. } => announce(self, tag, op, length, false),
             Message::ActiveRts { envelope, op, length, .. } => {
-                announce(active_word(envelope), op, length, true)
+                announce(self, active_word(envelope), op, length, true)
             }
             Message::Stream { .. } => Head::new(kind::STREAM).word(endpoint),
             Message::Rtr { op, sink, .. } => {
@@ -141,14 +152,18 @@ impl Session {
                 return Ok(self.data(sink, length).map(|head| head.word(start + offset)));
             }
             Message::Ats { op, status, .. } => return self.answer(op, status_from(status)),
+            Message::Put { address, .. } if is_write(message) => {
+                self.begin_write(is_last);
+                let messages = self.messages.begun + u64::from(is_last);
+                self.write((address + offset, length), messages, Then::EndWrite)
+            }
             Message::Put { region, address } => {
-                self.writes.push_back(is_last);
-                self.accesses.begun += 1;
+                self.begin_write(is_last);
                 Head::new(kind::PUT).word(address + offset).word(endpoint).half(memory_type(region))
             }
             Message::Get { region, address, length, op } => {
-                self.reads.insert(op, length as usize);
-                self.accesses.begun += 1;
+                self.unread.insert(op, length as usize);
+                self.reads.begun += 1;
                 let head = Head::new(kind::GET).word(address).word(length).word(endpoint);
                 head.word(op + 1).half(memory_type(region))
             }
@@ -201,11 +216,11 @@ impl Session {
             _ => op.wrapping_add(1),
         };
         if op == NONE {
-            self.writes.push_back(true);
+            self.begin_write(true);
         } else {
-            self.reads.insert(op, 0);
+            self.unread.insert(op, 0);
+            self.reads.begun += 1;
         }
-        self.accesses.begun += 1;
         let (width, number) =
             (atomic.width(), ATOMIC_OPS.iter().take_while(|it| **it != atomic.op).count());
         let head = Head::new(kind::ATOMIC).word(address).word(endpoint).word(request);
@@ -246,7 +261,7 @@ impl Sessions {
                 self.ping(key, Then::HangUp)?
             }
             Message::Flush { op } => {
-                session.flushes.push_back((session.accesses.begun, op));
+                session.flushes.push_back(([session.reads.begun, session.writes.begun], op));
                 session.answer_flushes();
                 self.list(key);
             }
@@ -260,6 +275,19 @@ impl Sessions {
         Ok(if is_staged { Sent::Staged } else { Sent::Done })
     }
 
+    /// Sends the whole answer to a get at once, if no earlier one waits.
+    pub fn answer_get(
+        &mut self,
+        key: SessionKey,
+        message: Message,
+        mut bytes: &[u8],
+    ) -> Result<bool, Fault> {
+        let is_next = |it: &Session| it.gets.ended + 1 == it.gets.begun;
+        let fits = bytes.len() <= fragment(&self.worker.settings)
+            && self.all.get(key).is_some_and(is_next);
+        Ok(fits && self.send(key, message, &mut bytes)? != Sent::Blocked)
+    }
+
     /// False if the message has to be offered again.
     fn send_frames(
         &mut self,
@@ -267,11 +295,13 @@ impl Sessions {
         message: Message,
         payload: &mut impl Gather,
     ) -> Result<bool, Fault> {
-        let fragment = fragment(&self.worker.settings);
+        let fragment = if is_write(message) { WRITE } else { fragment(&self.worker.settings) };
         let mut sending = match self.all.get_mut(key).and_then(|it| it.sending.take()) {
             Some(sending) => sending,
             None => {
                 let number = endpoint_for(message, payload.remaining() <= fragment)?;
+                let number =
+                    number.map(|it| if it == HIDDEN { self.usual_endpoint(key) } else { it });
                 let endpoint = number.map_or(Ok(Some(0)), |number| self.resolve(key, number))?;
                 let Some(session) = self.all.get_mut(key) else { return Ok(false) };
                 session.awaited = number.filter(|_| endpoint.is_none());
@@ -299,11 +329,15 @@ impl Sessions {
                 payload.drain(left, |_| {});
                 return Ok(true);
             };
-            channel.ep.send_whole(
-                head.before(length + sending.tail.len()),
-                (payload, length),
-                &sending.tail,
-            );
+            let head = head.before(length + sending.tail.len());
+            if length == left && session.wants_to_move(channel) {
+                // In one packet with the message, it is answered before the peer's program can reply.
+                let sent =
+                    channel.ep.sent() + (head.len() + length + sending.tail.len() + PING) as u64;
+                let mut ping = session.write((0, 0), session.messages.begun + 1, Then::Move(sent));
+                sending.tail.extend_from_slice(ping.before(0));
+            }
+            channel.ep.send_whole(head, (payload, length), &sending.tail);
             if length == left {
                 break;
             }

@@ -4,12 +4,14 @@
 //! saying who it is. That channel has a nameless session of its own, until a wire-up message moves it
 //! to its worker's.
 
+use std::net::SocketAddr;
+
 use ucs::{Key, Status};
 
 use super::{
     address::{Address, peer_id},
     iface::Arrival,
-    sessions::{Asked, Channel, ChannelKey, Fault, SessionKey, Sessions, Use, Who},
+    sessions::{Asked, Channel, ChannelKey, Fault, Session, SessionKey, Sessions, Use, Who},
     setup::{Wireup, step},
 };
 use crate::{
@@ -18,7 +20,6 @@ use crate::{
 };
 
 /// The number of the endpoint that UCX makes for rucx's own use, and pairs with none of its user's.
-/// No user can close it, so it serves all messages that need an endpoint but no particular one.
 pub(super) const HIDDEN: u16 = u16::MAX;
 
 /// UCX takes zero for no id.
@@ -114,9 +115,30 @@ impl Sessions {
         if self.all.get(key).is_some_and(|it| it.end.is_some()) {
             return Err("its earlier connection is just ending");
         }
-        let mut moving = interface.and_then(|it| self.nameless.remove(&it)).unwrap_or_default();
-        // The peer's user sends on one of the others, and a socket that carries both directions is faster.
-        moving.sort_by_key(|other| *other == channel);
+        if let Some((session, interface)) = self.all.get_mut(key).zip(interface) {
+            self.by_interface.insert(*session.interface.get_or_insert(interface), key);
+            self.adopt(key, interface, channel)?;
+        }
+        let first = self.all.get(key).and_then(|it| it.channels.first().copied());
+        let is_invitation = |it: &Channel| it.used_for == Use::Invitation;
+        if let Some(first) = first.filter(|it| self.channels.get(*it).is_some_and(is_invitation)) {
+            self.close_channel(first);
+        }
+        Ok(key)
+    }
+
+    /// Moves the nameless channels from an interface to a session, with `last` as the last of them.
+    fn adopt(
+        &mut self,
+        key: SessionKey,
+        interface: SocketAddr,
+        last: ChannelKey,
+    ) -> Result<(), Fault> {
+        let mut moving = self.nameless.remove(&interface).unwrap_or_default();
+        // One that has ended may be from an earlier worker with the same port.
+        moving.retain(|it| *it == last || self.is_open(*it));
+        // The peer's user sends on one of the others, which is so the better sender.
+        moving.sort_by_key(|other| *other == last);
         for other in moving {
             let from = self.channels.get(other).map_or(Key::NONE, |it| it.session);
             let Some(nameless) = self.all.get_mut(from) else { continue };
@@ -126,12 +148,20 @@ impl Sessions {
             self.add(key, other).or(Err("keepalive cannot be started"))?;
             self.due.extend([from, key]);
         }
-        let first = self.all.get(key).and_then(|it| it.channels.first().copied());
-        let is_invitation = |it: &Channel| it.used_for == Use::Invitation;
-        if let Some(first) = first.filter(|it| self.channels.get(*it).is_some_and(is_invitation)) {
-            self.close_channel(first);
-        }
-        Ok(key)
+        Ok(())
+    }
+
+    fn is_open(&self, channel: ChannelKey) -> bool {
+        self.channels.get(channel).is_some_and(|it| !it.ep.has_peer_hung_up())
+    }
+
+    /// Moves the nameless channels from an interface to the session of its worker, if that is known.
+    pub fn recognize(&mut self, interface: SocketAddr) -> Result<(), Fault> {
+        let is_alive =
+            |it: &Session| it.end.is_none() && it.sender.is_some_and(|it| self.is_open(it));
+        let key =
+            self.by_interface.get(&interface).filter(|it| self.all.get(**it).is_some_and(is_alive));
+        key.copied().map_or(Ok(()), |key| self.adopt(key, interface, Key::NONE))
     }
 
     /// The endpoint behind a channel is gone, with all its requests. UCX still reads the socket.
@@ -144,8 +174,11 @@ impl Sessions {
             return Err("it closed an endpoint by force in the middle of a message");
         }
         session.salvage(channel);
-        channel.checks = None;
+        (channel.checks, channel.is_finished) = (None, true);
         if let Some(number) = channel.number.take() {
+            if session.usual.take_if(|it| *it == number).is_some() && session.has_accesses() {
+                return Err("it closed an endpoint by force while its memory was being accessed");
+            }
             session.endpoints.remove(&number);
             let is_orphan = |it: &Asked| matches!(it, Asked::Announced { on, .. } if *on == key);
             for op in session.asked.keys_where(is_orphan) {

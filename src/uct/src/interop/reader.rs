@@ -7,7 +7,7 @@ use ucs::{Error, Key, Result, Room, Status};
 
 use super::{
     Door,
-    letters::{ADVANCE, Delivery},
+    letters::{ADVANCE, Delivery, Letter, Recipient},
     sessions::{Channel, ChannelKey, Session, SessionKey, Sessions, Use},
 };
 use crate::{
@@ -72,9 +72,12 @@ impl<D: Destinations> Destinations for Places<'_, D> {
         let Sessions { all, channels, .. } = &mut *self.0.borrow_mut();
         match channels.get_mut(Key::from_bits(channel)) {
             Some(Channel { partial: Some(partial), .. }) => read(partial.room().into()),
-            channel => match channel.and_then(|it| all.get(it.session)?.cookie) {
-                Some(cookie) => self.1.fill(cookie, read),
-                None => read(Room::EMPTY),
+            channel => match channel.and_then(|it| Some((&*it, all.get(it.session)?))) {
+                Some((channel, session)) if channel.writing.is_some() => {
+                    session.fill_write(channel, read)
+                }
+                Some((_, &Session { cookie: Some(cookie), .. })) => self.1.fill(cookie, read),
+                _ => read(Room::EMPTY),
             },
         }
     }
@@ -131,9 +134,16 @@ impl Reader {
                 if session.is_over() && std::mem::take(&mut session.peer_has_closed) && has_all {
                     session.letters.post(Message::Close {});
                 }
-                if let Some(letter) = session.take_letter() {
-                    self.head = letter.bytes;
-                    return Some(Step::Start { cookie, id: letter.id, remaining: 0 });
+                match session.take_letter() {
+                    Some(Letter { to: Recipient::Ucp(id, _), bytes, .. }) => {
+                        self.head = bytes;
+                        return Some(Step::Start { cookie, id, remaining: 0 });
+                    }
+                    Some(Letter { to: Recipient::Peer(on), bytes, .. }) => {
+                        sessions.tell(on, &bytes).unwrap_or_else(|fault| sessions.fail(key, fault));
+                        continue;
+                    }
+                    None => {}
                 }
                 if session.is_over() {
                     let status = session.end.unwrap_or(Status::CONNECTION_RESET);
@@ -148,7 +158,7 @@ impl Reader {
     /// Takes one event of the sockets'. `None` if there is none, and else whatever it means for UCP.
     fn read(&mut self, destinations: &mut impl Destinations) -> Option<Option<Step>> {
         let Self { sessions, sockets, head, collected, next } = self;
-        let base = sockets.input().as_ptr().addr();
+        let mut base = sockets.input().as_ptr().addr();
         let event = sockets.poll(&mut Places(sessions, destinations))?;
         let sessions = &mut *sessions.borrow_mut();
         let (channel, data, placed, start) = match event {
@@ -168,9 +178,9 @@ impl Reader {
         let (key, mut is_collected) = (channel.session, false);
         let Some(session) = sessions.all.get_mut(key) else { return Some(None) };
         channel.is_doubted = false;
-        let frame = match (start, channel.partial.take()) {
+        let delivery = match (start, channel.partial.take()) {
             (Some((kind, unread)), _) if unread == 0 || session.may_stream(channel, kind, data) => {
-                (kind, data, unread)
+                sessions.on_frame(on, (kind, data, unread), head)
             }
             (Some((kind, unread)), _) => {
                 let (length, bytes) = (data.len() + unread, std::mem::take(collected));
@@ -184,7 +194,11 @@ impl Reader {
                     return Some(None);
                 }
                 (*collected, is_collected) = (partial.bytes, true);
-                (partial.kind, &collected[..partial.length], 0)
+                base = collected.as_ptr().addr();
+                sessions.on_frame(on, (partial.kind, &collected[..partial.length], 0), head)
+            }
+            (None, None) if channel.writing.is_some() => {
+                sessions.on_written(on, (data, placed), head)
             }
             (None, None) => {
                 session.note_streamed(data.len() + placed);
@@ -198,8 +212,7 @@ impl Reader {
                 return Some(step);
             }
         };
-        let base = if is_collected { frame.1.as_ptr().addr() } else { base };
-        let delivery = sessions.on_frame(on, frame, head).unwrap_or_else(|fault| {
+        let delivery = delivery.unwrap_or_else(|fault| {
             sessions.fail(sessions.channels.get(on).map_or(key, |it| it.session), fault);
             None
         });

@@ -14,11 +14,12 @@ use ucs::{Key, Result, Slab, Status, os::service::Task};
 
 use super::{
     Door,
-    answers::LateAnswers,
+    answers::{LateAnswers, Writer},
     flush::Then,
     letters::{Letters, Streaming},
     outbound::Sending,
     reader::Partial,
+    writes::Writing,
 };
 use crate::{Ep, Worker, message::Message, tcp::TcpEp};
 
@@ -58,16 +59,33 @@ pub(super) struct Channel {
     pub checks: Option<Task>,
     /// Whether the answer has been no since the last bytes came.
     pub is_doubted: bool,
+    /// Whether it has said that its endpoint is gone.
+    pub is_finished: bool,
     pub partial: Option<Partial>,
+    pub writing: Option<Writing>,
+    /// Whether an active message has come since the last access.
+    pub has_active: bool,
     /// An unfinished message, and those that have begun after it.
     pub letters: Letters,
 }
 
 impl Channel {
     pub fn new(key: ChannelKey, ep: TcpEp, used_for: Use, interface: Option<SocketAddr>) -> Self {
-        let (number, checks, is_doubted, partial, letters) = Default::default();
-        let session = Key::NONE;
-        Self { key, ep, session, used_for, interface, number, checks, is_doubted, partial, letters }
+        Self {
+            key,
+            ep,
+            session: Key::NONE,
+            used_for,
+            interface,
+            number: None,
+            checks: None,
+            is_doubted: false,
+            is_finished: false,
+            partial: None,
+            writing: None,
+            has_active: false,
+            letters: Letters::default(),
+        }
     }
 }
 
@@ -109,7 +127,7 @@ pub(super) enum Asked {
         /// How many gets came before it.
         gets: u64,
     },
-    Ping {
+    Write {
         on: ChannelKey,
         number: u32,
     },
@@ -137,6 +155,13 @@ pub(super) struct Session {
     pub channels: Vec<ChannelKey>,
     /// The channel that carries all of UCP's messages.
     pub sender: Option<ChannelKey>,
+    /// One that would be better for that, and how often a move to it has been tried.
+    pub better: Option<ChannelKey>,
+    pub moves: u8,
+    /// Where its worker listens.
+    pub interface: Option<SocketAddr>,
+    /// The number of the endpoint for the messages that need no particular one.
+    pub usual: Option<u16>,
     /// The ids of the peer's endpoints by their numbers. `None` while one is being asked for.
     pub endpoints: FxHashMap<u16, Option<u64>>,
     pub is_watched: bool,
@@ -151,9 +176,8 @@ pub(super) struct Session {
     pub streaming: Option<Streaming>,
     pub letters: Letters,
     pub asked: Slab<Asked>,
-    /// The peer's endpoints that wait to hear of a write, oldest first, each with the count of gets
-    /// before it. Then how many have heard.
-    pub writers: VecDeque<(u64, u64)>,
+    /// The peer's writes that UCP has been given and has yet to report, and how many it has reported.
+    pub writers: VecDeque<Writer>,
     pub reported: u64,
     /// The peer's gets.
     pub gets: Count,
@@ -169,14 +193,15 @@ pub(super) struct Session {
     pub transfers: Count,
     pub after_transfers: VecDeque<(u64, Then)>,
     /// The bytes still to come for each get of UCP's, or none for an atomic.
-    pub reads: FxHashMap<u64, usize>,
+    pub unread: FxHashMap<u64, usize>,
+    pub reads: Count,
     /// For each frame with a write that the peer has not reported, whether it ends a write of UCP's.
-    pub writes: VecDeque<bool>,
+    pub unreported: VecDeque<bool>,
+    pub writes: Count,
     pub applied: u64,
-    /// Those frames and the reads, and the flushes that wait for so many of them.
-    pub accesses: Count,
-    pub flushes: VecDeque<(u64, u64)>,
-    /// UCP's messages, and the pings that ask about so many of them.
+    /// The flushes that wait for so many reads and writes.
+    pub flushes: VecDeque<([u64; 2], u64)>,
+    /// UCP's messages, and the writes whose answers stand for so many of them.
     pub messages: Count,
     pub pings: VecDeque<(u32, u64, Then)>,
     pub last_ping: u32,
@@ -202,6 +227,7 @@ pub(super) struct Sessions {
     pub all: Slab<Session>,
     pub channels: Slab<Channel>,
     pub by_peer: FxHashMap<u64, SessionKey>,
+    pub by_interface: FxHashMap<SocketAddr, SessionKey>,
     /// The channels of the nameless sessions, by their interfaces.
     pub nameless: FxHashMap<SocketAddr, Vec<ChannelKey>>,
     /// The sessions that may have something for UCP without a socket being read.
@@ -210,8 +236,8 @@ pub(super) struct Sessions {
 
 impl Sessions {
     pub fn new(worker: &Arc<Worker>, door: Option<Arc<Door>>) -> Self {
-        let (all, channels, by_peer, nameless, due) = Default::default();
-        Self { worker: worker.clone(), door, all, channels, by_peer, nameless, due }
+        let (all, channels, by_peer, by_interface, nameless, due) = Default::default();
+        Self { worker: worker.clone(), door, all, channels, by_peer, by_interface, nameless, due }
     }
 
     pub fn open(&mut self, who: Who) -> SessionKey {
@@ -247,6 +273,11 @@ impl Sessions {
         session.channels.into_iter().for_each(|channel| drop(self.take_channel(channel)));
         if let Who::Worker(peer) = session.who {
             self.by_peer.remove(&peer);
+        }
+        if let Some(interface) =
+            session.interface.filter(|it| self.by_interface.get(it) == Some(&key))
+        {
+            self.by_interface.remove(&interface);
         }
     }
 

@@ -66,9 +66,14 @@ impl Md {
         self.regions.find(key)
     }
 
-    /// The key of any region that allows an access, for a peer that names none.
-    pub(crate) fn key_admitting(&self, address: u64, length: usize, rights: Rights) -> Option<u64> {
-        self.regions.key_admitting(address, length, rights)
+    /// Any region that allows an access, for a peer that names none.
+    pub(crate) fn find_admitting(
+        &self,
+        address: u64,
+        length: usize,
+        rights: Rights,
+    ) -> Option<Arc<Region>> {
+        self.find(self.regions.key_admitting(address, length, rights)?)
     }
 
     /// Whether an adapter may serve peers while the worker makes no call.

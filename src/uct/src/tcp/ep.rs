@@ -12,7 +12,7 @@ use std::{
 };
 
 use rustix::{
-    event::epoll::EventFlags,
+    event::{PollFd, PollFlags, Timespec, epoll::EventFlags, poll},
     net::{Shutdown, shutdown},
 };
 use ucs::{
@@ -153,6 +153,12 @@ impl TcpEp {
             batch.write(&self.connection, &[]);
         }
         !batch.blocked || self.is_closing.get()
+    }
+
+    /// Whether the peer has ended the connection, even if its last bytes are still unread.
+    pub(crate) fn has_peer_hung_up(&self) -> bool {
+        let mut events = [PollFd::new(&self.connection.socket, PollFlags::RDHUP)];
+        poll(&mut events, Some(&Timespec::default())) == Ok(1)
     }
 
     pub(crate) fn unwritten(&self) -> usize {

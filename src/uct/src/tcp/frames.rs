@@ -46,18 +46,19 @@ impl Splitter {
         self.next_of::<false>(input)
     }
 
-    /// The same, or with `UCX` for its frames, which start with an id and a length of four bytes.
+    /// The same, or with `UCX` for its frames.
     pub fn next_of<const UCX: bool>(&mut self, input: &[u8]) -> Result<Option<Piece>, Oversized> {
         let (id, start, length) = if self.remaining > 0 {
             (None, 0, self.remaining)
-        } else if let Some(&[id, a, b, c, d]) = input.first_chunk().filter(|_| UCX) {
-            (Some(id), 5, u32::from_le_bytes([a, b, c, d]) as usize)
+        } else if UCX {
+            let Some((id, start, length)) = crate::interop::measure(input) else { return Ok(None) };
+            (Some(id), start, length)
         } else if let Some(word) = input.first_chunk().copied().map(u64::from_le_bytes) {
             (Some(word as u8), PREFIX, (word >> 8) as usize)
         } else {
             return Ok(None);
         };
-        if length > if UCX { crate::interop::MAX_FRAME } else { MAX_MESSAGE } {
+        if length > MAX_MESSAGE {
             return Err(Oversized);
         }
         let here = length.min(input.len() - start);
