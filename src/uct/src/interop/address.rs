@@ -311,6 +311,13 @@ impl Address {
         bytes
     }
 
+    /// Where its worker listens, as its sockets will say. Another host's loopback is left out.
+    pub fn interfaces(&self) -> Vec<SocketAddr> {
+        let is_foreign = |it: &&Entry| matches!(it.device, Device::Loopback(_, theirs) if theirs != Network::own());
+        let entries = self.entries.iter().filter(|it| !is_foreign(it));
+        entries.filter_map(|it| Some(it.socket(it.device.ip()?))).collect()
+    }
+
     pub fn of_peer(peer: &Peer) -> Option<Self> {
         Self::decode(Form::Worker, peer.ports.iter().find(|(id, _)| *id == PART)?.1)
     }

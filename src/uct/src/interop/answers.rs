@@ -21,7 +21,7 @@ pub(super) fn pong(number: u32) -> Vec<u8> {
 pub(super) enum Writer {
     /// The peer's endpoint with this id is told, after so many gets have been answered.
     Answered { endpoint: u64, gets: u64 },
-    /// It is a piece of a write, which has an answer of its own.
+    /// It is a piece of a write, which has an answer of its own, or its endpoint is gone.
     Unanswered,
 }
 

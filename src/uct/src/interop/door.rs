@@ -131,12 +131,17 @@ impl Door {
 
     pub async fn dial(self: Arc<Self>, peer: Arc<Peer>) -> Result<Connection> {
         let (routes, mut reasons) = (self.routes(&peer)?, Vec::new());
+        let interfaces = Address::of_peer(&peer).unwrap_or_default().interfaces();
         let port = self.address()?.entries.first().map_or(0, |it| it.port);
         for route in routes {
             match self.open_socket(route, port).await {
                 Ok(socket) => {
                     let (socket, peer) = (tcp::Connection::taken_over(socket), peer.identity.id);
-                    return Ok(Connection::Ucx(Box::new(Arrival::Dialed { socket, peer })));
+                    return Ok(Connection::Ucx(Box::new(Arrival::Dialed {
+                        socket,
+                        peer,
+                        interfaces,
+                    })));
                 }
                 Err(error) => reasons.push(format!("{route}: {error}")),
             }

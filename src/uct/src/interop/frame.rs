@@ -156,11 +156,13 @@ pub(super) enum Frame<'a> {
     },
     TagRts {
         tag: u64,
+        endpoint: u64,
         request: u64,
         length: usize,
     },
     ActiveRts {
         active: Active<'a>,
+        endpoint: u64,
         request: u64,
         length: usize,
     },
@@ -259,6 +261,20 @@ impl<'a> Frame<'a> {
         matches!(kind, TAG | TAG_FIRST | TAG_MIDDLE | SYNC | SYNC_FIRST | DATA | GET_REPLY)
     }
 
+    /// Whether the peer's user has begun it, and the id of any endpoint that it names.
+    pub fn origin(&self) -> Option<Option<u64>> {
+        match *self {
+            Self::Tag { .. } | Self::Get { .. } => Some(None),
+            Self::Active { active, .. } => Some(active.reply),
+            Self::TagRts { endpoint, .. }
+            | Self::ActiveRts { endpoint, .. }
+            | Self::Stream { endpoint, .. }
+            | Self::Put { endpoint, .. }
+            | Self::Atomic { endpoint, .. } => Some(Some(endpoint)),
+            _ => None,
+        }
+    }
+
     #[inline]
     pub fn decode(kind: u8, body: &'a [u8]) -> Option<Self> {
         use kind::*;
@@ -299,12 +315,13 @@ impl<'a> Frame<'a> {
                 data: reader.0,
             },
             RTS => {
-                let (word, endpoint, request) = (reader.u64()?, reader.u64(), reader.u64()?);
+                let (word, endpoint, request) = (reader.u64()?, reader.u64()?, reader.u64()?);
                 let length = reader.u64().and(length(reader))?;
                 match reader.u8()? {
-                    0 => Self::TagRts { tag: word, request, length },
+                    0 => Self::TagRts { tag: word, endpoint, request, length },
                     1 => Self::ActiveRts {
-                        active: Active::read(word, endpoint, reader)?,
+                        active: Active::read(word, Some(endpoint), reader)?,
+                        endpoint,
                         request,
                         length,
                     },

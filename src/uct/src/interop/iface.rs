@@ -9,7 +9,7 @@ use super::{
     ep::UcxEp,
     pairing::HIDDEN,
     reader::Reader,
-    sessions::{Session, Use, Who},
+    sessions::{Session, Sessions, Use, Who},
 };
 use crate::{
     Destinations, Event, Iface, Ifaces, Worker,
@@ -29,8 +29,8 @@ pub enum Arrival {
     },
     /// A socket from the worker that listens at `interface`.
     Nameless { socket: tcp::Connection, interface: SocketAddr },
-    /// A socket to the worker with this id.
-    Dialed { socket: tcp::Connection, peer: u64 },
+    /// A socket to the worker with this id, which listens at `interfaces`.
+    Dialed { socket: tcp::Connection, peer: u64, interfaces: Vec<SocketAddr> },
     /// The key of the session of a worker that has said who it is.
     Named(u64),
 }
@@ -67,22 +67,25 @@ impl Iface for UcxIface {
         };
         let sessions = reader.sessions.clone();
         let open = |who| sessions.borrow_mut().open(who);
-        let (key, sockets, interface) = match *arrival {
+        let (mut interface, mut claimed) = (None, Vec::new());
+        let (key, sockets) = match *arrival {
             Arrival::Met { control, lanes, spares, endpoint } => {
                 let lanes = lanes.into_iter().map(|it| (it, Use::Frames));
                 let others =
                     spares.into_iter().map(|it| (it, Use::Spare)).chain([(control, Use::Control)]);
-                (open(Who::Endpoint(endpoint)), lanes.chain(others).collect(), None)
+                (open(Who::Endpoint(endpoint)), lanes.chain(others).collect())
             }
-            Arrival::Nameless { socket, interface } => {
-                (open(Who::Nameless), vec![(socket, Use::Frames)], Some(interface))
+            Arrival::Nameless { socket, interface: from } => {
+                interface = Some(from);
+                (open(Who::Nameless), vec![(socket, Use::Frames)])
             }
-            Arrival::Dialed { socket, peer } => {
+            Arrival::Dialed { socket, peer, interfaces } => {
+                claimed = interfaces;
                 let known = sessions.borrow().by_peer.get(&peer).copied();
-                let invite = || (open(Who::Worker(peer)), vec![(socket, Use::Invitation)], None);
-                known.map_or_else(invite, |key| (key, Vec::new(), None))
+                let invite = || (open(Who::Worker(peer)), vec![(socket, Use::Invitation)]);
+                known.map_or_else(invite, |key| (key, Vec::new()))
             }
-            Arrival::Named(key) => (Key::from_bits(key), Vec::new(), None),
+            Arrival::Named(key) => (Key::from_bits(key), Vec::new()),
         };
         let is_inviting = sockets.iter().any(|(_, used_for)| *used_for == Use::Invitation);
         let is_new = |it: &mut Session| *it.cookie.get_or_insert(cookie) == cookie;
@@ -93,14 +96,16 @@ impl Iface for UcxIface {
         for (socket, used_for) in sockets {
             reader.add(key, socket, (used_for, interface))?;
         }
-        if is_inviting {
-            let asked = sessions.borrow_mut().resolve(key, HIDDEN);
-            asked.map_err(|fault| Status::UNREACHABLE.because(fault))?;
-        }
-        let recognized = interface.map_or(Ok(()), |it| sessions.borrow_mut().recognize(it));
-        recognized.map_err(|fault| Status::UNREACHABLE.because(fault))?;
-        sessions.borrow_mut().list(key);
-        Ok(ep)
+        let introduce = |sessions: &mut Sessions| {
+            sessions.list(key);
+            if is_inviting {
+                sessions.resolve(key, HIDDEN)?;
+            }
+            sessions.claim(key, claimed.into_iter(), Key::NONE)?;
+            interface.map_or(Ok(()), |it| sessions.recognize(it))
+        };
+        let introduced = introduce(&mut sessions.borrow_mut());
+        introduced.map(|()| ep).map_err(|fault| Status::UNREACHABLE.because(fault))
     }
 
     fn has_peers(&self) -> bool {

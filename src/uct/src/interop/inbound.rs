@@ -34,19 +34,22 @@ impl Session {
             .ok_or("it asks before its wire-up, or too much")
     }
 
-    /// The number of the endpoint that a frame names, which the peer must have wired up.
-    fn number(&self, id: u64) -> Result<(u16, u64), Fault> {
-        let number = endpoint_number(id)?;
-        Ok((number, self.endpoint(number).ok_or("it named an endpoint before its wire-up")?))
+    /// The number of the endpoint that a frame names.
+    fn number(&self, id: u64) -> Result<u16, Fault> {
+        (self.who != Who::Nameless)
+            .then_some(())
+            .ok_or("it named an endpoint before its wire-up")?;
+        endpoint_number(id)
     }
 
     fn envelope(&self, Active { id, header, reply }: Active<'_>) -> Result<u64, Fault> {
-        let reply = reply.map(|id| self.number(id)).transpose()?.map(|(number, _)| number.into());
+        let reply = reply.map(|id| self.number(id)).transpose()?.map(u32::from);
         Ok(Envelope { id, header: header.len(), reply }.pack())
     }
 
     fn writer(&self, id: u64) -> Result<Option<Writer>, Fault> {
-        Ok(Some(Writer::Answered { endpoint: self.number(id)?.1, gets: self.gets.begun }))
+        let answered = |endpoint| Writer::Answered { endpoint, gets: self.gets.begun };
+        Ok(Some(self.endpoint(self.number(id)?).map_or(Writer::Unanswered, answered)))
     }
 
     fn announce(
@@ -99,10 +102,10 @@ impl Session {
                 let message = Message::Active { envelope: self.envelope(active)? };
                 Incoming { whole, prefix: active.header, ..with(message, data) }
             }
-            Frame::TagRts { tag, request, length } => {
+            Frame::TagRts { tag, request, length, .. } => {
                 bare(self.announce(on, true, [tag, request], length)?)
             }
-            Frame::ActiveRts { active, request, length } => {
+            Frame::ActiveRts { active, request, length, .. } => {
                 let rts = self.announce(on, false, [self.envelope(active)?, request], length)?;
                 Incoming { prefix: active.header, ..bare(rts) }
             }
@@ -120,7 +123,7 @@ impl Session {
                 with(Message::Data { sink: op_of(request), offset }, data)
             }
             Frame::Stream { endpoint, data } => {
-                with(Message::Stream { endpoint: self.number(endpoint)?.0.into() }, data)
+                with(Message::Stream { endpoint: self.number(endpoint)?.into() }, data)
             }
             Frame::Put { address, endpoint, data } => Incoming {
                 writer: self.writer(endpoint)?,
@@ -185,14 +188,18 @@ impl Sessions {
         let frame =
             Frame::decode(kind, body).ok_or("it sent a frame that is damaged or unknown")?;
         let region = self.region(&frame)?;
+        if let Some(Some(id)) = frame.origin()
+            && self.channels.get(on).is_some_and(|it| it.number.is_none())
+        {
+            self.assign(on, endpoint_number(id)?)?;
+        }
         let Some(channel) = self.channels.get_mut(on) else { return Ok(None) };
         let key = channel.session;
         let Some(session) = self.all.get_mut(key) else { return Ok(None) };
         (session.writers.len() < MAX_ASKED).then_some(()).ok_or(UNREAD)?;
-        if session.sender != Some(on)
-            && matches!(frame, Frame::Tag { .. } | Frame::Active { .. } | Frame::Stream { .. })
-        {
-            session.better = Some(on);
+        if frame.origin().is_some() {
+            channel.is_the_users = true;
+            session.better = Some(on).filter(|_| session.sender != Some(on));
         }
         let is_empty =
             |request| session.announced.get(&op_of(request)).is_some_and(|it| it.length == 0);

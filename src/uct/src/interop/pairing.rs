@@ -1,8 +1,8 @@
 //! The endpoints of a UCX worker: how their ids are learnt, and how their ends are.
 //!
-//! Such a worker dials a socket for each endpoint, and may send tagged messages on it without ever
-//! saying who it is. That channel has a nameless session of its own, until a wire-up message moves it
-//! to its worker's.
+//! Such a worker dials sockets for each endpoint, and may send tagged messages on it without ever
+//! saying who it is. That channel has a nameless session of its own, until the interface that it comes
+//! from is known for a worker's. An endpoint may also have a channel for each of several interfaces.
 
 use std::net::SocketAddr;
 
@@ -11,7 +11,7 @@ use ucs::{Key, Status};
 use super::{
     address::{Address, peer_id},
     iface::Arrival,
-    sessions::{Asked, Channel, ChannelKey, Fault, Session, SessionKey, Sessions, Use, Who},
+    sessions::{Asked, Channel, ChannelKey, Fault, Pair, Session, SessionKey, Sessions, Use, Who},
     setup::{Wireup, step},
 };
 use crate::{
@@ -21,6 +21,9 @@ use crate::{
 
 /// The number of the endpoint that UCX makes for rucx's own use, and pairs with none of its user's.
 pub(super) const HIDDEN: u16 = u16::MAX;
+
+/// A worker of UCX's has no more.
+const MAX_INTERFACES: usize = 128;
 
 /// UCX takes zero for no id.
 pub(super) fn endpoint_id(number: u16) -> u64 {
@@ -77,18 +80,21 @@ impl Sessions {
             _ => return Ok(()),
         };
         let id = Some(wireup.from).filter(|id| *id != 0).ok_or("its endpoint has no id")?;
-        let key = self.name(channel, peer()?)?;
-        // Only an endpoint in peer error mode can be closed by force.
-        let interval = self.worker.settings.rdma.keepalive_interval;
-        let interval = interval.filter(|_| wireup.error_mode != 0 && number != HIDDEN);
-        let check = self.wireup(key, step::CHECK, number, id)?;
-        if let Some((session, channel)) = self.all.get_mut(key).zip(self.channels.get_mut(channel))
-        {
-            session.endpoints.insert(number, Some(id));
+        let key = self.name(channel, peer()?, wireup.address.interfaces())?;
+        if let Some(session) = self.all.get_mut(key) {
+            session.endpoints.insert(number, Some(Pair { id, is_watched: wireup.error_mode != 0 }));
             // UCX's own flush waits for a reply to arrive, and programs that close at both ends count on it.
             session.messages.begun += u64::from(wireup.step == step::REQUEST);
-            channel.number = Some(number);
-            channel.checks = interval.and_then(|interval| channel.ep.repeat(check, interval));
+        }
+        self.assign(channel, number)?;
+        let first = self
+            .all
+            .get(key)
+            .and_then(|it| it.channels.first().copied())
+            .filter(|_| number == HIDDEN);
+        let is_invitation = |it: &Channel| it.used_for == Use::Invitation;
+        if let Some(first) = first.filter(|it| self.channels.get(*it).is_some_and(is_invitation)) {
+            self.close_channel(first);
         }
         match wireup.step {
             step::REQUEST => self.send_wireup(key, step::REPLY, number, id),
@@ -97,14 +103,35 @@ impl Sessions {
         }
     }
 
-    /// Moves a channel, and all nameless ones from the same interface, to the session of its worker.
-    fn name(&mut self, channel: ChannelKey, peer: u64) -> Result<SessionKey, Fault> {
+    /// Notes which of the peer's endpoints sends on a channel, and has it checked if it can be closed by force.
+    #[cold]
+    pub fn assign(&mut self, channel: ChannelKey, number: u16) -> Result<(), Fault> {
+        let key = self.channels.get(channel).map_or(Key::NONE, |it| it.session);
+        let Some(pair) = self.all.get(key).and_then(|it| *it.endpoints.get(&number)?) else {
+            return Ok(());
+        };
+        let interval = self.worker.settings.rdma.keepalive_interval;
+        let interval = interval.filter(|_| pair.is_watched && number != HIDDEN);
+        let check = self.wireup(key, step::CHECK, number, pair.id)?;
+        if let Some(channel) = self.channels.get_mut(channel) {
+            channel.number = Some(number);
+            channel.checks = interval.and_then(|interval| channel.ep.repeat(check, interval));
+        }
+        Ok(())
+    }
+
+    /// Moves a channel to the session of the worker that has sent a wire-up message on it.
+    fn name(
+        &mut self,
+        channel: ChannelKey,
+        peer: u64,
+        others: Vec<SocketAddr>,
+    ) -> Result<SessionKey, Fault> {
         let &Channel { session: own, interface, .. } =
             self.channels.get(channel).ok_or("it has gone")?;
-        match self.all.get(own).map(|it| it.who) {
-            Some(Who::Nameless) => {}
-            Some(Who::Worker(known)) if known == peer => return Ok(own),
-            _ => return Err("it sent a wire-up message out of turn"),
+        if !self.all.get(own).is_some_and(|it| [Who::Nameless, Who::Worker(peer)].contains(&it.who))
+        {
+            return Err("it sent a wire-up message out of turn");
         }
         let key = self.by_peer.get(&peer).copied().unwrap_or_else(|| {
             let key = self.open(Who::Worker(peer));
@@ -115,16 +142,27 @@ impl Sessions {
         if self.all.get(key).is_some_and(|it| it.end.is_some()) {
             return Err("its earlier connection is just ending");
         }
-        if let Some((session, interface)) = self.all.get_mut(key).zip(interface) {
-            self.by_interface.insert(*session.interface.get_or_insert(interface), key);
-            self.adopt(key, interface, channel)?;
-        }
-        let first = self.all.get(key).and_then(|it| it.channels.first().copied());
-        let is_invitation = |it: &Channel| it.used_for == Use::Invitation;
-        if let Some(first) = first.filter(|it| self.channels.get(*it).is_some_and(is_invitation)) {
-            self.close_channel(first);
-        }
+        self.claim(key, interface.into_iter().chain(others), channel)?;
         Ok(key)
+    }
+
+    /// Notes where a session's worker listens, and [adopts](Self::adopt) the channels from there.
+    pub fn claim(
+        &mut self,
+        key: SessionKey,
+        interfaces: impl Iterator<Item = SocketAddr>,
+        last: ChannelKey,
+    ) -> Result<(), Fault> {
+        for interface in interfaces {
+            let session = self.all.get_mut(key).filter(|it| it.interfaces.len() < MAX_INTERFACES);
+            if let Some(session) = session
+                && self.by_interface.insert(interface, key) != Some(key)
+            {
+                session.interfaces.push(interface);
+            }
+            self.adopt(key, interface, last)?;
+        }
+        Ok(())
     }
 
     /// Moves the nameless channels from an interface to a session, with `last` as the last of them.
@@ -157,8 +195,9 @@ impl Sessions {
 
     /// Moves the nameless channels from an interface to the session of its worker, if that is known.
     pub fn recognize(&mut self, interface: SocketAddr) -> Result<(), Fault> {
-        let is_alive =
-            |it: &Session| it.end.is_none() && it.sender.is_some_and(|it| self.is_open(it));
+        let is_alive = |it: &Session| {
+            it.end.is_none() && it.channels.first().is_some_and(|it| self.is_open(*it))
+        };
         let key =
             self.by_interface.get(&interface).filter(|it| self.all.get(**it).is_some_and(is_alive));
         key.copied().map_or(Ok(()), |key| self.adopt(key, interface, Key::NONE))
@@ -175,16 +214,16 @@ impl Sessions {
         }
         session.salvage(channel);
         (channel.checks, channel.is_finished) = (None, true);
+        let is_orphan = |it: &Asked| matches!(it, Asked::Announced { on, .. } if *on == key);
+        for op in session.asked.keys_where(is_orphan) {
+            session.asked.remove(op);
+            session.letters.post(Message::Revoke { op: op.bits(), how: ABANDON });
+        }
         if let Some(number) = channel.number.take() {
             if session.usual.take_if(|it| *it == number).is_some() && session.has_accesses() {
                 return Err("it closed an endpoint by force while its memory was being accessed");
             }
             session.endpoints.remove(&number);
-            let is_orphan = |it: &Asked| matches!(it, Asked::Announced { on, .. } if *on == key);
-            for op in session.asked.keys_where(is_orphan) {
-                session.asked.remove(op);
-                session.letters.post(Message::Revoke { op: op.bits(), how: ABANDON });
-            }
             for (op, _) in session.announced.extract_if(|_, it| it.number == number) {
                 session.letters.post(Message::ats(op, Status::CONNECTION_RESET));
             }

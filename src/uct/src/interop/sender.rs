@@ -22,7 +22,7 @@ impl Session {
     /// Whether to ask now if the peer has had all that `sender` carried. No later message can
     /// then overtake it on a better channel.
     pub fn wants_to_move(&mut self, sender: &Channel) -> bool {
-        let is_one_way = sender.number == Some(HIDDEN) || sender.is_finished;
+        let is_one_way = !sender.is_the_users || sender.is_finished;
         let is_asking = matches!(self.pings.front(), Some((.., Then::Move(_))));
         let wants = is_one_way && self.better.is_some() && self.moves < MOST_MOVES && !is_asking;
         self.moves += u8::from(wants);

@@ -61,6 +61,8 @@ pub(super) struct Channel {
     pub is_doubted: bool,
     /// Whether it has said that its endpoint is gone.
     pub is_finished: bool,
+    /// Whether the peer's user has sent on it.
+    pub is_the_users: bool,
     pub partial: Option<Partial>,
     pub writing: Option<Writing>,
     /// Whether an active message has come since the last access.
@@ -81,6 +83,7 @@ impl Channel {
             checks: None,
             is_doubted: false,
             is_finished: false,
+            is_the_users: false,
             partial: None,
             writing: None,
             has_active: false,
@@ -133,6 +136,14 @@ pub(super) enum Asked {
     },
 }
 
+/// An endpoint of the peer's.
+#[derive(Clone, Copy)]
+pub(super) struct Pair {
+    pub id: u64,
+    /// Whether it is in peer error mode, without which it cannot be closed by force.
+    pub is_watched: bool,
+}
+
 /// A message that UCP has announced to the peer's endpoint with this number.
 #[derive(Clone, Copy)]
 pub(super) struct Announced {
@@ -159,11 +170,11 @@ pub(super) struct Session {
     pub better: Option<ChannelKey>,
     pub moves: u8,
     /// Where its worker listens.
-    pub interface: Option<SocketAddr>,
+    pub interfaces: Vec<SocketAddr>,
     /// The number of the endpoint for the messages that need no particular one.
     pub usual: Option<u16>,
-    /// The ids of the peer's endpoints by their numbers. `None` while one is being asked for.
-    pub endpoints: FxHashMap<u16, Option<u64>>,
+    /// The peer's endpoints by their numbers. `None` while one is being asked for.
+    pub endpoints: FxHashMap<u16, Option<Pair>>,
     pub is_watched: bool,
     pub is_paused: bool,
     /// Why it ends, once one of its channels has. It is over when all have.
@@ -216,7 +227,7 @@ impl Session {
     pub fn endpoint(&self, number: u16) -> Option<u64> {
         match self.who {
             Who::Endpoint(id) => Some(id),
-            _ => *self.endpoints.get(&number)?,
+            _ => self.endpoints.get(&number)?.map(|it| it.id),
         }
     }
 }
@@ -274,10 +285,10 @@ impl Sessions {
         if let Who::Worker(peer) = session.who {
             self.by_peer.remove(&peer);
         }
-        if let Some(interface) =
-            session.interface.filter(|it| self.by_interface.get(it) == Some(&key))
-        {
-            self.by_interface.remove(&interface);
+        for interface in session.interfaces {
+            if self.by_interface.get(&interface) == Some(&key) {
+                self.by_interface.remove(&interface);
+            }
         }
     }
 

@@ -38,6 +38,8 @@ const READS_PER_TURN: u32 = 4;
 /// Beside shared memory, sockets that have been quiet for a time are left alone for a
 /// sixteenth of it, and at most for this long.
 const LONGEST_REST: Duration = Duration::from_micros(100);
+/// A peer on UCX has a second socket, which seldom carries anything. It is read this often.
+const SPARE_REST: Duration = Duration::from_micros(20);
 
 /// What the interface shares with its endpoints.
 pub(super) struct Shared {
@@ -93,6 +95,9 @@ pub struct TcpIface<const UCX: bool = false> {
     in_pass: bool,
     last_used: Instant,
     rest_until: Instant,
+    /// For UCX: the stream that has had the last bytes, and until when no other is read.
+    last_read: Key<Stream>,
+    next_full_pass: Instant,
     lingering: Vec<Task>,
 }
 
@@ -120,6 +125,13 @@ impl<const UCX: bool> TcpIface<UCX> {
             self.streams
                 .get(key)
                 .map(|stream| self.shared.listen_for(EventFlags::IN, &stream.connection, key));
+        }
+        if UCX && self.streams.len() <= FEW && self.streams.get(self.last_read).is_some() {
+            let now = Instant::now();
+            if now < self.next_full_pass {
+                return self.pass.push(self.last_read);
+            }
+            self.next_full_pass = now + SPARE_REST;
         }
         match &*self.shared.epoll.borrow() {
             Some(epoll) if self.streams.len() > FEW => {
@@ -195,6 +207,8 @@ impl<const UCX: bool> Iface for TcpIface<UCX> {
             in_pass: false,
             last_used: now,
             rest_until: now,
+            last_read: Key::NONE,
+            next_full_pass: now,
             lingering: Vec::new(),
         };
         if worker.waker.is_some() {
@@ -304,6 +318,9 @@ impl<const UCX: bool> Iface for TcpIface<UCX> {
             match result {
                 Ok(read @ 1..) => {
                     self.shared.used.set(true);
+                    if UCX {
+                        self.last_read = self.current;
+                    }
                     if read < wanted {
                         self.reads_left = 0;
                     }
@@ -327,6 +344,7 @@ impl<const UCX: bool> Iface for TcpIface<UCX> {
     fn arm(&mut self) -> bool {
         self.reap();
         self.shared.used.set(true);
+        self.last_read = Key::NONE;
         self.end_round();
         !(self.in_pass && self.has_peers())
     }
@@ -342,6 +360,7 @@ impl<const UCX: bool> Iface for TcpIface<UCX> {
         }
         // Beside shared memory too, the next round looks at the sockets.
         self.shared.used.set(true);
+        self.last_read = Key::NONE;
     }
 
     fn reap(&mut self) {
