@@ -99,7 +99,7 @@ static void restart_on(const char *directory, int page, char **argv)
     snprintf(number, sizeof number, "%d", dup(page));
     setenv("TEAM_PAGE", number, 1);
     setenv("LD_LIBRARY_PATH", directory, 1);
-    execv("/proc/self/exe", argv);
+    execv(argv[0], argv);
     die("cannot start the second rank: %m");
 }
 

@@ -12,8 +12,8 @@ use super::{
     sessions::{Asked, Fault, MAX_UNREAD, Session, SessionKey, Sessions, UNREAD},
 };
 
-pub(super) fn pong(number: u32) -> Vec<u8> {
-    Head::new(kind::WRITTEN).half(number).with(&[])
+pub(super) fn pong(number: u32) -> Head {
+    Head::new(kind::WRITTEN).half(number)
 }
 
 /// A put or an atomic that UCP will report once it has carried it out.
@@ -36,7 +36,7 @@ impl Session {
 }
 
 impl Sessions {
-    fn tell_sender(&self, key: SessionKey, frames: &[u8]) -> Result<(), Fault> {
+    fn tell_sender(&mut self, key: SessionKey, frames: &[u8]) -> Result<(), Fault> {
         let Some(session) = self.all.get(key) else { return Ok(()) };
         (session.late_answers.bytes < MAX_UNREAD).then_some(()).ok_or(UNREAD)?;
         session
@@ -72,7 +72,7 @@ impl Sessions {
         match session.asked.get(op) {
             Some(&Asked::Write { on, number }) => {
                 session.asked.remove(op);
-                self.tell(on, &pong(number))?;
+                self.tell(on, pong(number).before(0))?;
             }
             Some(&Asked::Atomic { request, width, gets }) if status == Status::OK => {
                 session.asked.remove(op);

@@ -23,8 +23,7 @@ impl UcxEp {
     #[inline(never)]
     fn answer_get(&self, header: &[u8], bytes: &[u8]) -> bool {
         let (message, _) = Message::decode(id::Data, header).expect("UCP has encoded it");
-        let is_sent = self.or_fail(|sessions| sessions.answer_get(self.key, message, bytes));
-        is_sent.filter(|it| *it).inspect(|_| _ = self.flush()).is_some()
+        self.or_fail(|sessions| sessions.answer_get(self.key, message, bytes)) == Some(true)
     }
 
     /// Drops the peer if `work` fails.
@@ -80,7 +79,9 @@ impl Ep for UcxEp {
     #[inline(never)]
     fn send(&self, id: u8, header: &[u8], payload: &mut impl Gather) -> Sent {
         let (message, _) = Message::decode(id, header).expect("UCP has encoded it");
-        self.or_fail(|sessions| sessions.send(self.key, message, payload)).unwrap_or(Sent::Blocked)
+        let sent = self.or_fail(|sessions| sessions.send(self.key, message, payload));
+        self.sessions.borrow_mut().write_staged();
+        sent.unwrap_or(Sent::Blocked)
     }
 
     fn is_mid_message(&self) -> bool {
@@ -97,9 +98,7 @@ impl Ep for UcxEp {
 
     /// A send that waits for the peer's wire-up, or for its end, is woken by what comes.
     fn arm(&self) -> bool {
-        let waits = |it: &mut Session| {
-            it.end.is_some() || it.awaited.is_some_and(|n| it.endpoint(n).is_none())
-        };
+        let waits = |it: &mut Session| it.end.is_some() || it.awaited.is_some();
         self.on_session(waits) || self.on_sender(TcpEp::arm).unwrap_or(true)
     }
 

@@ -75,35 +75,40 @@ pub(super) struct Head {
 }
 
 impl Head {
+    #[inline(always)]
     pub fn new(kind: u8) -> Self {
         Self { bytes: [kind; 64], length: PREFIX }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn bytes(mut self, field: &[u8]) -> Self {
         self.bytes[self.length..][..field.len()].copy_from_slice(field);
         self.length += field.len();
         self
     }
 
+    #[inline(always)]
     pub fn byte(self, field: u8) -> Self {
         self.bytes(&[field])
     }
 
+    #[inline(always)]
     pub fn half(self, field: u32) -> Self {
         self.bytes(&field.to_le_bytes())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn word(self, field: u64) -> Self {
         self.bytes(&field.to_le_bytes())
     }
 
+    #[inline(always)]
     pub fn of_write(address: u64, length: usize, number: u32) -> Self {
         Self::new(kind::WRITE).word(address).word(length as u64).half(number)
     }
 
     /// Its bytes, for a frame in which `more` follow them.
+    #[inline(always)]
     pub fn before(&mut self, more: usize) -> &[u8] {
         let more = if self.bytes[0] == kind::WRITE { 0 } else { more };
         let length = (self.length - PREFIX + more) as u32;
@@ -262,6 +267,7 @@ impl<'a> Frame<'a> {
     }
 
     /// Whether the peer's user has begun it, and the id of any endpoint that it names.
+    #[inline(always)]
     pub fn origin(&self) -> Option<Option<u64>> {
         match *self {
             Self::Tag { .. } | Self::Get { .. } => Some(None),
@@ -275,7 +281,7 @@ impl<'a> Frame<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn decode(kind: u8, body: &'a [u8]) -> Option<Self> {
         use kind::*;
         let reader = &mut Reader(body);

@@ -101,6 +101,7 @@ impl Iface for UcxIface {
             if is_inviting {
                 sessions.resolve(key, HIDDEN)?;
             }
+            sessions.write_staged();
             sessions.claim(key, claimed.into_iter(), Key::NONE)?;
             interface.map_or(Ok(()), |it| sessions.recognize(it))
         };

@@ -74,16 +74,22 @@ impl Session {
         Ok(Message::Rtr { op, sink, how: 0 })
     }
 
-    fn on_get_reply(&mut self, op: u64, length: usize) -> Result<(), Fault> {
-        let left = self.unread.remove(&op).and_then(|it| it.checked_sub(length));
-        match left.ok_or("it answered a get that was not made")? {
-            0 => self.reads.ended += 1,
-            left => _ = self.unread.insert(op, left),
+    /// So many bytes of the answer to a get have come, or none for an atomic.
+    #[inline(always)]
+    fn on_read(&mut self, op: u64, length: usize) -> Result<(), Fault> {
+        const UNASKED: Fault = "it answered a get or an atomic that was not made";
+        let place = self.unread.iter().position(|it| it.0 == op).ok_or(UNASKED)?;
+        let left = &mut self.unread[place].1;
+        *left = left.checked_sub(length).ok_or(UNASKED)?;
+        if *left == 0 {
+            self.unread.remove(place);
+            self.reads.ended += 1;
         }
         Ok(())
     }
 
     /// What UCP is to be told of a frame, if anything. `region` is the one that admits its access.
+    #[inline(always)]
     fn translate<'a>(
         &mut self,
         on: ChannelKey,
@@ -118,7 +124,7 @@ impl Session {
             }
             Frame::Data { is_get, request, offset, data } => {
                 if is_get {
-                    self.on_get_reply(op_of(request), data.len() + unread)?;
+                    self.on_read(op_of(request), data.len() + unread)?;
                 }
                 with(Message::Data { sink: op_of(request), offset }, data)
             }
@@ -151,8 +157,7 @@ impl Session {
             }
             Frame::AtomicReply { request, value } => {
                 let op = op_of(request);
-                self.unread.remove(&op).ok_or("it answered an atomic that was not made")?;
-                self.reads.ended += 1;
+                self.on_read(op, 0)?;
                 bare(Message::Ats { op, status: 0, value })
             }
             _ => return Ok(None),
@@ -162,6 +167,7 @@ impl Session {
 
 impl Sessions {
     /// A mapped region that allows a frame's access, if it makes one. UCX's bring no key.
+    #[inline(always)]
     fn region(&self, frame: &Frame<'_>) -> Result<Option<Arc<Region>>, Fault> {
         let (address, length, rights) = match *frame {
             Frame::Put { address, data, .. } => (address, data.len(), Rights::WRITE),
@@ -207,13 +213,10 @@ impl Sessions {
             Frame::Wireup(body) => return self.on_wireup(on, body).map(|()| None),
             Frame::Connection(event::FINISHED) => return self.on_finished(on).map(|()| None),
             Frame::Written(number) => return self.on_pong(key, number).map(|()| None),
-            Frame::Write { address, length, number, data } => match region {
-                Some(region) => {
-                    channel.writing = Some(Writing { region, address, left: length, number });
-                    return self.on_written(on, (data, 0), head);
-                }
-                None => session.acknowledge(channel, number).map(|()| None)?,
-            },
+            Frame::Write { address, length, number, data } => {
+                channel.writing = Some(Writing { region, address, left: length, number });
+                return self.on_written(on, (data, 0), head);
+            }
             // UCX 1.13 asks even for an empty message, which a worker expects only to be answered.
             Frame::Rtr { request, sink, .. } if is_empty(request) => {
                 session.announced.remove(&op_of(request));

@@ -213,6 +213,7 @@ impl Session {
     }
 
     /// The start of a message that UCP is to be given now goes to `head`.
+    #[inline(always)]
     pub fn begin<'a>(
         &mut self,
         channel: &mut Channel,

@@ -98,7 +98,9 @@ async fn expect(lane: &Socket, steps: &[u8]) -> Result<Wireup> {
                 let wireup = Wireup::decode(body).filter(|it| steps.contains(&it.step));
                 return wireup.ok_or_else(unintelligible);
             }
-            Some(Frame::Write { length: 0, number, .. }) => write(lane, &pong(number)).await?,
+            Some(Frame::Write { length: 0, number, .. }) => {
+                write(lane, &pong(number).with(&[])).await?
+            }
             Some(Frame::Keepalive) => {}
             _ => return Err(unintelligible()),
         }

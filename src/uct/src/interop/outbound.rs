@@ -82,6 +82,7 @@ fn active_word(envelope: u64) -> u64 {
 impl Session {
     /// The fields of a message's next frame, which will hold `length` of the `left` bytes of its data.
     /// `None` if UCX needs no frame for it.
+    #[inline(always)]
     fn head(
         &mut self,
         message: Message,
@@ -162,7 +163,7 @@ impl Session {
                 Head::new(kind::PUT).word(address + offset).word(endpoint).half(memory_type(region))
             }
             Message::Get { region, address, length, op } => {
-                self.unread.insert(op, length as usize);
+                self.unread.push_back((op, length as usize));
                 self.reads.begun += 1;
                 let head = Head::new(kind::GET).word(address).word(length).word(endpoint);
                 head.word(op + 1).half(memory_type(region))
@@ -218,7 +219,7 @@ impl Session {
         if op == NONE {
             self.begin_write(true);
         } else {
-            self.unread.insert(op, 0);
+            self.unread.push_back((op, 0));
             self.reads.begun += 1;
         }
         let (width, number) =
@@ -275,7 +276,7 @@ impl Sessions {
         Ok(if is_staged { Sent::Staged } else { Sent::Done })
     }
 
-    /// Sends the whole answer to a get at once, if no earlier one waits.
+    /// Sends the whole answer to a get while its frame is being read, if no earlier one waits.
     pub fn answer_get(
         &mut self,
         key: SessionKey,
@@ -285,7 +286,11 @@ impl Sessions {
         let is_next = |it: &Session| it.gets.ended + 1 == it.gets.begun;
         let fits = bytes.len() <= fragment(&self.worker.settings)
             && self.all.get(key).is_some_and(is_next);
-        Ok(fits && self.send(key, message, &mut bytes)? != Sent::Blocked)
+        let sent = if fits { self.send(key, message, &mut bytes)? } else { Sent::Blocked };
+        if let (Sent::Staged, Some(sender)) = (sent, self.all.get(key).and_then(|it| it.sender)) {
+            self.note_staged(sender);
+        }
+        Ok(sent != Sent::Blocked)
     }
 
     /// False if the message has to be offered again.
@@ -300,19 +305,22 @@ impl Sessions {
             Some(sending) => sending,
             None => {
                 let number = endpoint_for(message, payload.remaining() <= fragment)?;
-                let number =
-                    number.map(|it| if it == HIDDEN { self.usual_endpoint(key) } else { it });
-                let endpoint = number.map_or(Ok(Some(0)), |number| self.resolve(key, number))?;
-                let Some(session) = self.all.get_mut(key) else { return Ok(false) };
-                session.awaited = number.filter(|_| endpoint.is_none());
-                let (Some(endpoint), mut tail) = (endpoint, Vec::new()) else { return Ok(false) };
+                let found = match number {
+                    None => Some((HIDDEN, 0)),
+                    Some(HIDDEN) => self.usual_endpoint(key)?,
+                    Some(number) => self.resolve(key, number)?.map(|id| (number, id)),
+                };
+                let Some(((number, endpoint), session)) = found.zip(self.all.get_mut(key)) else {
+                    return Ok(false);
+                };
+                let mut tail = Vec::new();
                 if let Message::Active { envelope } | Message::ActiveRts { envelope, .. } = message
                 {
                     payload
                         .drain(Envelope::unpack(envelope).header, |it| tail.extend_from_slice(it));
                 }
                 session.next_name = session.next_name.wrapping_add(1);
-                let (number, name) = (number.unwrap_or(HIDDEN), session.next_name);
+                let name = session.next_name;
                 Sending { number, endpoint, name, offset: 0, is_begun: false, tail }
             }
         };
@@ -337,7 +345,7 @@ impl Sessions {
                 let mut ping = session.write((0, 0), session.messages.begun + 1, Then::Move(sent));
                 sending.tail.extend_from_slice(ping.before(0));
             }
-            channel.ep.send_whole(head, (payload, length), &sending.tail);
+            _ = channel.ep.send_whole(head, (payload, length), &sending.tail);
             if length == left {
                 break;
             }

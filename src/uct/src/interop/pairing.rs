@@ -46,7 +46,13 @@ impl Sessions {
         Ok(Wireup { step, error_mode, number, from, to, address }.encode())
     }
 
-    fn send_wireup(&self, key: SessionKey, step: u8, number: u16, to: u64) -> Result<(), Fault> {
+    fn send_wireup(
+        &mut self,
+        key: SessionKey,
+        step: u8,
+        number: u16,
+        to: u64,
+    ) -> Result<(), Fault> {
         let Some(session) = self.all.get(key) else { return Ok(()) };
         let channel = session.sender.or(session.channels.first().copied()).unwrap_or(Key::NONE);
         self.tell(channel, &self.wireup(key, step, number, to)?)
@@ -55,8 +61,10 @@ impl Sessions {
     /// The id of the peer's endpoint with this number. If it is not known, the peer is asked.
     pub fn resolve(&mut self, key: SessionKey, number: u16) -> Result<Option<u64>, Fault> {
         let Some(session) = self.all.get_mut(key) else { return Ok(None) };
-        if session.endpoint(number).is_some() || session.endpoints.contains_key(&number) {
-            return Ok(session.endpoint(number));
+        let id = session.endpoint(number);
+        session.awaited = id.is_none().then_some(number);
+        if id.is_some() || session.endpoints.contains_key(&number) {
+            return Ok(id);
         }
         session.endpoints.insert(number, None);
         self.send_wireup(key, step::REQUEST, number, 0).map(|()| None)
@@ -82,6 +90,7 @@ impl Sessions {
         let id = Some(wireup.from).filter(|id| *id != 0).ok_or("its endpoint has no id")?;
         let key = self.name(channel, peer()?, wireup.address.interfaces())?;
         if let Some(session) = self.all.get_mut(key) {
+            session.awaited.take_if(|it| *it == number);
             session.endpoints.insert(number, Some(Pair { id, is_watched: wireup.error_mode != 0 }));
             // UCX's own flush waits for a reply to arrive, and programs that close at both ends count on it.
             session.messages.begun += u64::from(wireup.step == step::REQUEST);
@@ -220,7 +229,7 @@ impl Sessions {
             session.letters.post(Message::Revoke { op: op.bits(), how: ABANDON });
         }
         if let Some(number) = channel.number.take() {
-            if session.usual.take_if(|it| *it == number).is_some() && session.has_accesses() {
+            if session.usual.take_if(|it| it.0 == number).is_some() && session.has_accesses() {
                 return Err("it closed an endpoint by force while its memory was being accessed");
             }
             session.endpoints.remove(&number);

@@ -238,10 +238,13 @@ impl Reader {
             if let Some(step) = self.next_due() {
                 return Some(step);
             }
-            if let Some(step) = self.read(destinations)? {
-                return Some(step);
+            match self.read(destinations) {
+                Some(Some(step)) => return Some(step),
+                Some(None) => {}
+                None => break,
             }
         }
+        self.sessions.borrow_mut().write_staged();
         None
     }
 
@@ -259,6 +262,6 @@ impl Reader {
     }
 
     pub fn has_news(&self) -> bool {
-        self.next.is_some() || !self.sessions.borrow().due.is_empty()
+        self.next.is_some() || self.sessions.borrow().has_chores()
     }
 }

@@ -7,7 +7,7 @@
 use super::{
     flush::Then,
     pairing::HIDDEN,
-    sessions::{Channel, Session, SessionKey, Sessions},
+    sessions::{Channel, Fault, Session, SessionKey, Sessions},
 };
 use crate::Ep;
 
@@ -45,21 +45,30 @@ impl Sessions {
         }
     }
 
-    /// The number of the endpoint for a message that needs no particular one.
-    pub fn usual_endpoint(&mut self, key: SessionKey) -> u16 {
-        let Some(session) = self.all.get_mut(key) else { return HIDDEN };
+    /// The number and the id of the endpoint for a message that needs no particular one, once that is known.
+    #[inline]
+    pub fn usual_endpoint(&mut self, key: SessionKey) -> Result<Option<(u16, u64)>, Fault> {
+        let Some(session) = self.all.get(key) else { return Ok(None) };
         let sender = session.sender.and_then(|it| self.channels.get(it));
+        // Answers keep their order only on one endpoint.
+        let stays = |(number, _): &(u16, u64)| {
+            sender.is_some_and(|it| it.number == Some(*number)) || session.has_accesses()
+        };
+        if let Some(usual) = session.usual.filter(stays) {
+            return Ok(Some(usual));
+        }
         // While no endpoints are paired, the message can only be from one that the user has made. UCX
         // would pair that now, and the first one's pair is most likely behind the sender.
-        let is_first =
-            session.endpoints.contains_key(&0) || session.endpoints.keys().all(|it| *it == HIDDEN);
-        let best = match sender {
+        let is_first = || {
+            session.endpoints.contains_key(&0) || session.endpoints.keys().all(|it| *it == HIDDEN)
+        };
+        let number = match sender {
             Some(&Channel { number: Some(number), .. }) => number,
-            Some(Channel { is_finished: false, .. }) if is_first => 0,
+            Some(Channel { is_finished: false, .. }) if is_first() => 0,
             _ => HIDDEN,
         };
-        // Answers keep their order only on one endpoint.
-        let kept = session.usual.filter(|_| session.has_accesses());
-        *session.usual.insert(kept.unwrap_or(best))
+        let usual = self.resolve(key, number)?.map(|id| (number, id));
+        self.all.get_mut(key).into_iter().for_each(|it| it.usual = usual);
+        Ok(usual)
     }
 }

@@ -171,8 +171,8 @@ pub(super) struct Session {
     pub moves: u8,
     /// Where its worker listens.
     pub interfaces: Vec<SocketAddr>,
-    /// The number of the endpoint for the messages that need no particular one.
-    pub usual: Option<u16>,
+    /// The number and the id of the endpoint for the messages that need no particular one.
+    pub usual: Option<(u16, u64)>,
     /// The peer's endpoints by their numbers. `None` while one is being asked for.
     pub endpoints: FxHashMap<u16, Option<Pair>>,
     pub is_watched: bool,
@@ -203,8 +203,8 @@ pub(super) struct Session {
     pub announced: FxHashMap<u64, Announced>,
     pub transfers: Count,
     pub after_transfers: VecDeque<(u64, Then)>,
-    /// The bytes still to come for each get of UCP's, or none for an atomic.
-    pub unread: FxHashMap<u64, usize>,
+    /// UCP's gets with the bytes still to come, and its atomics that fetch. UCX answers the oldest first.
+    pub unread: VecDeque<(u64, usize)>,
     pub reads: Count,
     /// For each frame with a write that the peer has not reported, whether it ends a write of UCP's.
     pub unreported: VecDeque<bool>,
@@ -241,14 +241,26 @@ pub(super) struct Sessions {
     pub by_interface: FxHashMap<SocketAddr, SessionKey>,
     /// The channels of the nameless sessions, by their interfaces.
     pub nameless: FxHashMap<SocketAddr, Vec<ChannelKey>>,
+    /// The channels whose answers wait for the end of this round of reading.
+    staged: Vec<ChannelKey>,
     /// The sessions that may have something for UCP without a socket being read.
     pub due: VecDeque<SessionKey>,
 }
 
 impl Sessions {
     pub fn new(worker: &Arc<Worker>, door: Option<Arc<Door>>) -> Self {
-        let (all, channels, by_peer, by_interface, nameless, due) = Default::default();
-        Self { worker: worker.clone(), door, all, channels, by_peer, by_interface, nameless, due }
+        let (all, channels, by_peer, by_interface, nameless, staged, due) = Default::default();
+        Self {
+            worker: worker.clone(),
+            door,
+            all,
+            channels,
+            by_peer,
+            by_interface,
+            nameless,
+            staged,
+            due,
+        }
     }
 
     pub fn open(&mut self, who: Who) -> SessionKey {
@@ -358,13 +370,33 @@ impl Sessions {
         }
     }
 
-    /// Sends a frame that belongs to no message of UCP's, however full the socket is.
-    pub fn tell(&self, channel: ChannelKey, frame: &[u8]) -> Result<(), Fault> {
+    /// Sends a frame that belongs to no message of UCP's, however full the socket is. Only the first of a
+    /// burst is sure to leave before [`Self::write_staged`].
+    pub fn tell(&mut self, channel: ChannelKey, frame: &[u8]) -> Result<(), Fault> {
         let Some(Channel { ep, .. }) = self.channels.get(channel) else { return Ok(()) };
-        (ep.unwritten() < MAX_UNREAD).then_some(()).ok_or(UNREAD)?;
-        ep.send_whole(frame, (&mut &[][..], 0), &[]);
-        ep.flush();
+        if ep.send_whole(frame, (&mut &[][..], 0), &[]) {
+            (ep.unwritten() < MAX_UNREAD).then_some(()).ok_or(UNREAD)?;
+            self.note_staged(channel);
+        }
         Ok(())
+    }
+
+    pub fn has_chores(&self) -> bool {
+        !self.due.is_empty() || !self.staged.is_empty()
+    }
+
+    pub fn note_staged(&mut self, channel: ChannelKey) {
+        if self.staged.last() != Some(&channel) {
+            self.staged.push(channel);
+        }
+    }
+
+    /// What a full socket does not take is left to the service thread.
+    #[inline]
+    pub fn write_staged(&mut self) {
+        while let Some(channel) = self.staged.pop() {
+            self.channels.get(channel).map(|it| it.ep.flush());
+        }
     }
 
     /// Queues a message for UCP that no frame stands for.

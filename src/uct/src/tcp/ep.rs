@@ -166,13 +166,13 @@ impl TcpEp {
     }
 
     /// Sends `head`, `length` bytes of the payload and `tail`, with no prefix of its own. What the kernel
-    /// does not take is copied to the batch.
+    /// does not take is copied to the batch. True if anything waits there.
     pub(crate) fn send_whole(
         &self,
         head: &[u8],
         (payload, length): (&mut impl Gather, usize),
         tail: &[u8],
-    ) {
+    ) -> bool {
         let (mut batch, mut has_written) = (lock(&self.connection.batch), false);
         batch.bytes.extend_from_slice(head);
         payload.drain(length, |piece| {
@@ -182,7 +182,7 @@ impl TcpEp {
             has_written |= writes;
         });
         batch.bytes.extend_from_slice(tail);
-        self.write_or_stage(batch, has_written, u8::MAX);
+        self.write_or_stage(batch, has_written, u8::MAX)
     }
 
     /// Has the service thread send `frame` at every `interval`, until the task is dropped. All that is
