@@ -106,8 +106,9 @@ def test_nixl_with_a_ucx_peer(library, nixl_site, net, on_rucx):
     assert "runs on UCX" in output
 
 
-@pytest.mark.soak
-def test_dask_workers_are_replaced_one_by_one(rucx, net):
+def test_dask_workers_are_replaced_one_by_one(rucx, stock, net):
+    """The wheel has an older UCX than 1.22, and refuses 1.13."""
+    env = {"RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY": "true", "LD_LIBRARY_PATH": stock.prefix / "lib"}
     launcher = [rucx.prefix / "bin/rucx", "run", "--"]
     command = [require(VENV / "bin/python"), PROGRAMS / "dask_upgrade.py", *launcher]
-    net.start(command, env={"UCXPY_IFNAME": "lo"}).expect("all computed", TIMEOUT)
+    net.start(command, env=env | {"UCXPY_IFNAME": "lo"}).expect("all computed", TIMEOUT)

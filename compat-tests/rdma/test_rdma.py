@@ -106,6 +106,18 @@ def costs(jobs: Jobs) -> Job:
     return Job(["sh", "-c", script], env)
 
 
+def with_ucx(jobs: Jobs, client: str) -> Job:
+    """A client and a server on different libraries, each of which tries rdmacm first."""
+    first, second = jobs.library, Library.find("ucx")
+    if client == "ucx":
+        first, second = second, first
+    options = [f"library={first.name}", f"peer_library={second.prefix / 'lib'}"]
+    job = replace(jobs, library=first).rdmacm_case(RC, UCP / "ucx_peer.c", "server_decides", *options)
+    defaults = ("UCX_TLS", "UCX_NET_DEVICES", "UCX_SOCKADDR_TLS_PRIORITY")
+    env = {name: value for name, value in job.env.items() if name not in defaults}
+    return replace(job, env=env | {"UCX_MEM_EVENTS": "no", "UCX_LOG_LEVEL": "diag"})
+
+
 def device_atomics(jobs: Jobs) -> Job:
     job = jobs.case(RC, UCP / "atomic.c", "every_operation")
     return replace(job, env={**job.env, "UCX_ATOMIC_MODE": "device"})
@@ -208,6 +220,8 @@ CHECKS = [
     *uct_cases(),
     check("rc-costs", costs, pattern="rucx: get"),
     check("rc-device_atomics", device_atomics),
+    check("rdmacm-client_on_ucx", lambda jobs: with_ucx(jobs, "ucx"), pattern="rdmacm"),
+    check("rdmacm-server_on_ucx", lambda jobs: with_ucx(jobs, "rucx"), pattern="called by TCP"),
     check("yama-job", lambda jobs: yama(jobs, "job", {})),
     check("yama-all", lambda jobs: yama(jobs, "all", {"RUCX_ALLOW_PTRACE": "all"})),
     check("yama-nobody", lambda jobs: yama(jobs, "nobody", {"RUCX_ALLOW_PTRACE": "n"})),

@@ -1,17 +1,24 @@
 //! The parsers of UCX's formats under arbitrary bytes.
 
-use std::{io::Write, os::unix::net::UnixStream, sync::Arc};
+use std::{io::Write, os::unix::net::UnixStream, sync::Arc, time::Duration};
 
-use ucs::{Room, config::Settings, os::Socket, wire::Reader};
+use ucs::{Room, Status, config::Settings, os::Socket, wire::Reader};
 
 use super::{
-    UcxIface,
+    Door, UcxIface,
     address::{Address, Form, native_part, read_peer},
-    frame::{Frame, Head, PREFIX},
+    ep::UcxEp,
+    frame::{Frame, Head, PREFIX, kind, measure},
     iface::Arrival,
     setup::{Card, Opening, Wireup},
 };
-use crate::{Destinations, Event, Iface, Worker, message::Message, tcp};
+use crate::{
+    Connection, Destinations, Ep, Event, Iface, Notice, Worker,
+    md::{Allocation, Md, Memory, Rights},
+    message::Message,
+    tcp,
+    zcopy::Descriptor,
+};
 
 /// Whatever is read must be read the same after it has been written again.
 pub fn ucx_formats(bytes: &[u8]) {
@@ -32,7 +39,7 @@ pub fn ucx_formats(bytes: &[u8]) {
     if let Some(wireup) = Wireup::decode(bytes).filter(|it| it.address.uuid.is_some()) {
         assert_eq!(Wireup::decode(&wireup.encode()[PREFIX..]), Some(wireup));
     }
-    _ = Card::decode(bytes);
+    _ = (Card::decode(bytes), measure(bytes));
     _ = bytes.first_chunk().map(Opening::length);
     _ = bytes.split_first().map(|(kind, body)| Frame::decode(*kind, body));
 }
@@ -51,39 +58,156 @@ fn socket_pair() -> (tcp::Connection, UnixStream) {
     (tcp::Connection::of_socket(Socket::own(near.into()), true), far)
 }
 
-/// A client sends frames on two lanes, in pieces. Each step of the script is a lane, a kind, four
-/// small words, a length of data, and how many of the lane's bytes then arrive. UCP must be given
-/// only messages that it can read, one after the other. Gives how many there were.
-pub fn ucx_session(script: &[u8]) -> usize {
-    ucs::log::set_level(ucs::log::Level::Fatal);
-    let worker = Worker::new(Arc::new(Settings::default()), false).unwrap();
-    let mut iface = UcxIface::new(&worker).unwrap();
-    let [(control, _kept), (first, one), (second, other)] = [(); 3].map(|()| socket_pair());
-    let arrival =
-        Arrival::Met { control, lanes: vec![first, second], spares: Vec::new(), endpoint: 1 };
-    let _ep = iface.attach(arrival.into(), 0).unwrap();
-    let (mut lanes, mut script) = ([(one, Vec::new()), (other, Vec::new())], Reader(script));
-    let (mut expected, mut messages) = (0_usize, 0);
-    while let Some([lane, kind, a, b, c, d, length, cut]) = script.array() {
-        let (socket, unsent) = &mut lanes[usize::from(lane & 1)];
-        let head = [a, b, c, d].into_iter().take(usize::from(lane >> 1) % 5);
-        let head = head.fold(Head::new(kind), |head, word| head.word(word.into()));
-        unsent.extend(head.with(&vec![0; length.into()]));
-        let written = socket.write(&unsent[..unsent.len().min(2 * usize::from(cut))]).unwrap_or(0);
-        unsent.drain(..written);
-        while let Some(event) = iface.poll(&mut Nowhere) {
-            match event {
-                Event::Message { id, data, remaining, .. } => {
-                    assert!(expected == 0 && Message::decode(id, data).is_some());
-                    (expected, messages) = (remaining, messages + 1);
+/// A peer that follows a script, and what stands in for UCP.
+struct Bench {
+    worker: Arc<Worker>,
+    iface: UcxIface,
+    /// By cookie, each link's lane and the bytes that its message still lacks.
+    links: Vec<(Option<UcxEp>, usize)>,
+    messages: usize,
+}
+
+impl Bench {
+    fn attach(&mut self, arrival: Box<Arrival>) {
+        let ep = self.iface.attach(arrival, self.links.len() as u64).ok();
+        self.links.push((ep, 0));
+    }
+
+    fn send(&self, link: usize, message: Message, length: usize) {
+        let (header, payload) = (message.encode(), &mut &[0; 256][..length.min(256)]);
+        if let Some(ep) = self.links[link].0.as_ref().filter(|it| !it.is_mid_message()) {
+            ep.send(header.id, header.bytes(), payload);
+        }
+    }
+
+    /// UCP must be given only messages that it can read, one after the other. It answers each at once.
+    fn progress(&mut self) {
+        for notice in self.worker.take_mail(Duration::ZERO) {
+            if let Notice::Accepted { connection: Connection::Ucx(arrival), .. } = notice {
+                self.attach(arrival);
+            }
+        }
+        // It then reads every socket, however fast the steps follow each other.
+        self.iface.arm();
+        while let Some(event) = self.iface.poll(&mut Nowhere) {
+            let (cookie, message) = match event {
+                Event::Message { cookie, id, data, remaining } => {
+                    assert_eq!(std::mem::replace(&mut self.links[cookie as usize].1, remaining), 0);
+                    (cookie as usize, Message::decode(id, data).unwrap().0)
                 }
-                Event::Data { data, .. } => expected = expected.checked_sub(data.len()).unwrap(),
-                Event::Lost { .. } => return messages,
+                Event::Data { cookie, data } => {
+                    let lacking = &mut self.links[cookie as usize].1;
+                    *lacking = lacking.checked_sub(data.len()).unwrap();
+                    continue;
+                }
+                Event::Lost { cookie, .. } => {
+                    self.links[cookie as usize].0.take().unwrap();
+                    continue;
+                }
                 event => panic!("unexpected {event:?}"),
+            };
+            self.messages += 1;
+            match message {
+                Message::TagRts { op, .. } => {
+                    self.send(cookie, Message::Rtr { op, sink: 0, how: 0 }, 0)
+                }
+                Message::Get { op: sink, length, .. } => {
+                    self.send(cookie, Message::Data { sink, offset: 0 }, length as usize)
+                }
+                Message::Rtr { sink, .. } => {
+                    self.send(cookie, Message::Data { sink, offset: 0 }, 8)
+                }
+                Message::Put { .. } => self.send(
+                    cookie,
+                    Message::Applied { writes: self.messages as u64, status: 0 },
+                    0,
+                ),
+                Message::TagSync { op, .. }
+                | Message::ActiveRts { op, .. }
+                | Message::Atomic { op, .. }
+                | Message::Confirm { op, .. } => self.send(cookie, Message::ats(op, Status::OK), 0),
+                _ => {}
             }
         }
     }
-    messages
+
+    /// Begins an operation of UCP's, whose name and length are `word`.
+    fn begin(&self, choice: u8, word: u8) {
+        let (op, length, region, address) = (word.into(), word.into(), 0, 8);
+        let (message, length) = match choice % 8 {
+            0 => (Message::TagSync { tag: 0, op }, length),
+            1 => (Message::rts(true, [0, op, 8], Descriptor::NONE), 0),
+            2 => (Message::Put { region: op & 1, address }, length),
+            3 => (Message::Get { region, address, length: op, op }, 0),
+            4 => (Message::Stream { endpoint: op }, length),
+            5 => (Message::Flush { op }, 0),
+            6 => (Message::Confirm { op, announced: op & 1 }, 0),
+            _ => (Message::Close {}, 0),
+        };
+        self.send(self.links.len() - 1, message, length);
+    }
+}
+
+/// The frame for a step of a script. A first word of 128 or more stands for an address near `base`.
+fn frame([words, kind, a, b, c, d, length]: [u8; 7], base: u64) -> Vec<u8> {
+    let first = if a < 128 { a.into() } else { base + u64::from(a - 128) };
+    let head = match kind {
+        kind::WIREUP => {
+            let address = Address { uuid: Some(u64::from(d / 128)), ..Address::default() };
+            let (step, error_mode, number) = (a % 8, b % 2, c.into());
+            return Wireup { step, error_mode, number, from: 1, to: d.into(), address }.encode();
+        }
+        kind::WRITE => Head::of_write(first, length.into(), b.into()),
+        _ => {
+            let fields = [first, b.into(), c.into(), d.into()].into_iter();
+            fields.take(usize::from(words) % 5).fold(Head::new(kind), Head::word)
+        }
+    };
+    head.with(&vec![words >> 3; length.into()])
+}
+
+/// A peer sends frames on two sockets, in pieces. It is a client if the script's first byte is even,
+/// and else a worker. Each step is a socket with a count of words, a kind, four small words, a length of data,
+/// and how many of the socket's bytes then arrive. Gives how many messages UCP was given.
+pub fn ucx_session(script: &[u8]) -> usize {
+    const GUARD: usize = 64;
+    ucs::log::set_level(ucs::log::Level::Fatal);
+    let settings = Arc::new(Settings { ucx_peers: true, ..Settings::default() });
+    let (worker, md) =
+        (Worker::new(settings.clone(), false).unwrap(), Md::new(&settings, &[], true, true));
+    let mut memory = [0xff_u8; 512];
+    let base = memory.as_mut_ptr().expose_provenance();
+    // SAFETY: the memory outlives its handle, and is not looked at before that is dropped.
+    let mapped =
+        unsafe { Memory::map(&md, Allocation::Existing(base + GUARD), 2 * GUARD, Rights::BOTH) };
+    let mut iface = UcxIface::new(&worker).unwrap();
+    iface.door = Some(Door::new(&worker, &[], &md));
+    let mut bench = Bench { worker, iface, links: Vec::new(), messages: 0 };
+    let [(control, _kept), (first, one), (second, other)] = [(); 3].map(|()| socket_pair());
+    let mut script = Reader(script);
+    if script.u8().is_some_and(|byte| byte % 2 == 0) {
+        let lanes = vec![first, second];
+        bench.attach(Arrival::Met { control, lanes, spares: Vec::new(), endpoint: 1 }.into());
+    } else {
+        for socket in [first, second] {
+            bench
+                .attach(Arrival::Nameless { socket, interface: ([127, 0, 0, 1], 1).into() }.into());
+        }
+    }
+    let mut lanes = [(one, Vec::new()), (other, Vec::new())];
+    while let Some([lane, kind, a, b, c, d, length, cut]) = script.array() {
+        let (socket, unsent) = &mut lanes[usize::from(lane & 1)];
+        match kind {
+            0 => bench.begin(a, b),
+            _ => unsent.extend(frame([lane >> 1, kind, a, b, c, d, length], base as u64)),
+        }
+        let written = socket.write(&unsent[..unsent.len().min(2 * usize::from(cut))]).unwrap_or(0);
+        unsent.drain(..written);
+        bench.progress();
+    }
+    drop(mapped.unwrap());
+    assert!([&memory[..GUARD], &memory[3 * GUARD..]].concat().iter().all(|byte| *byte == 0xff));
+    bench.messages
 }
 
 #[cfg(test)]
@@ -91,6 +215,13 @@ mod tests {
     use proptest::prelude::*;
 
     use super::{super::address::*, *};
+
+    const CLIENT: u8 = 0;
+    const WORKER: u8 = 1;
+
+    fn run(peer: u8, steps: &[[u8; 8]]) -> usize {
+        ucx_session(&[&[peer], steps.as_flattened()].concat())
+    }
 
     fn address() -> Address {
         let entry = |ip: &str, lanes| Entry {
@@ -124,8 +255,21 @@ mod tests {
     fn a_message_waits_for_the_fragments_of_an_earlier_one() {
         let (first, whole) = ([6, 3, 7, 200, 9, 0, 100, 255], [3, 2, 8, 0, 0, 0, 10, 255]);
         let middle = [4, 4, 9, 100, 0, 0, 100, 255];
-        assert_eq!(ucx_session(&[first, whole].concat()), 1);
-        assert_eq!(ucx_session(&[first, whole, middle].concat()), 2);
+        assert_eq!(run(CLIENT, &[first, whole]), 1);
+        assert_eq!(run(CLIENT, &[first, whole, middle]), 2);
+    }
+
+    #[test]
+    fn an_endpoint_that_is_not_wired_up_holds_up_no_other() {
+        let (first, wireup) = ([6, 3, 7, 200, 9, 0, 100, 255], [1, 1, 1, 0, 0, 0, 0, 255]);
+        let whole = [3, 2, 8, 0, 0, 0, 10, 255];
+        assert_eq!(run(WORKER, &[wireup, first, whole]), 1);
+    }
+
+    #[test]
+    fn a_write_is_taken_only_within_a_region() {
+        let write = |offset: u8| [0, 33, 128 + offset, 1, 0, 0, 100, 255];
+        assert_eq!([63, 64, 92, 93].map(|offset| run(CLIENT, &[write(offset)])), [0, 1, 1, 0]);
     }
 
     /// Mostly frames that fit together.
@@ -138,7 +282,13 @@ mod tests {
             [2, 15, 1, 0, 0, 0, 200],
             [2, 23, 1, 0, 0, 0, 200],
             [8, 9, 1, 1, 1, 0, 9],
-            [4, 33, 0, 0, 0, 0, 4],
+            [0, 33, 0, 0, 0, 0, 0],
+            [0, 33, 200, 0, 0, 0, 100],
+            [8, 18, 200, 8, 1, 1, 4],
+            [0, 1, 1, 1, 0, 0, 0],
+            [0, 1, 5, 1, 0, 1, 0],
+            [0, 0, 2, 8, 0, 0, 0],
+            [0, 0, 3, 8, 0, 0, 0],
             [0, 34, 0, 0, 0, 0, 4],
             [2, 32, 4, 0, 0, 0, 0],
         ]);
@@ -152,8 +302,8 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(22), cases: 2000, ..ProptestConfig::default() })]
 
         #[test]
-        fn messages_never_overlap(steps in prop::collection::vec(step(), 0..12)) {
-            ucx_session(steps.as_flattened());
+        fn messages_never_overlap(peer in CLIENT..=WORKER, steps in prop::collection::vec(step(), 0..12)) {
+            run(peer, &steps);
         }
 
         #[test]

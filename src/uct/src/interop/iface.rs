@@ -37,7 +37,7 @@ pub enum Arrival {
 
 pub struct UcxIface {
     worker: Arc<Worker>,
-    door: Option<Arc<Door>>,
+    pub(super) door: Option<Arc<Door>>,
     /// Made for the first peer.
     reader: Option<Box<Reader>>,
 }
