@@ -89,7 +89,9 @@ def assert_runs_on(process, library):
     assert ("librucx.so" in maps) == library.is_rucx
 
 
-@pytest.mark.parametrize("ucx", ["ucx", pytest.param("ucx13", marks=pytest.mark.soak)], indirect=True)
+@pytest.mark.parametrize(
+    "ucx", ["ucx", pytest.param("ucx13", marks=pytest.mark.soak)], indirect=True
+)
 @pytest.mark.parametrize(("case", "link"), list(two_sided_cases()))
 def test_case(sides, ucx, run_case, case, link):
     if ucx.is_old and case in BEYOND_OLD_UCX.split():
@@ -155,6 +157,16 @@ def test_ipv6(sides, run_case):
     run_case(sides, "ucx_peer-large_messages_of_each_kind", "tcp", env)
 
 
+@pytest.mark.parametrize("host", ["10.77.0.1", "10.77.1.1"])
+def test_lanes_are_chosen_again(sides, net, new_net, run_case, host):
+    """With several devices UCX may replace its first lane. The ports decide who dials."""
+    other = new_net()
+    connect(net, other)
+    connect(net, other, 1)
+    for _ in range(6):
+        run_case(sides, "ucx_peer-server_decides", "client", {}, f"host={host}")
+
+
 def test_a_busy_server_is_waited_for(rucx, stock, run_case):
     result = run_case((rucx, stock), "ucx_peer-server_decides", "client", {}, "seconds=6")
     assert result.output == ""
@@ -184,7 +196,8 @@ def test_rucx_with_and_without_the_setting(rucx, packaged, net):
 
 @pytest.mark.parametrize("mode", ["tag", "stream", "am"])
 def test_client_server(sides, ucx, compile_c, net_pair, mode):
-    """Across two hosts, so that each library in turn has the lower address and dials the lane."""
+    """Across two hosts, so that each library in turn has the lower address and dials."""
+    connect(*net_pair, 1)
     program = compile_c(next((ucx.prefix / "share").rglob("ucp_client_server.c")))
     for here, there in (net_pair, net_pair[::-1]):
         options = ["stdbuf", "-oL", program, "-c", mode, "-s", 400000]

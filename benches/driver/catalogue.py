@@ -113,7 +113,9 @@ def _mixed() -> Iterator[Row]:
     outward, inward = Setup(second="ucx", env=env), Setup(library="ucx", second="rucx", env=env)
     for channel in ("tag", "am", "stream"):
         name = "ucp_stream" if channel == "stream" else channel
-        yield from _sized(f"mixed {name} latency", outward, f"{channel}_lat", _par(8, 64 * KIB, MIB))
+        yield from _sized(
+            f"mixed {name} latency", outward, f"{channel}_lat", _par(8, 64 * KIB, MIB)
+        )
     for way, setup in (("to", outward), ("from", inward)):
         for channel in ("tag", "am", "stream"):
             name = f"mixed {'ucp_stream' if channel == 'stream' else channel} stream {way} UCX"
@@ -121,7 +123,9 @@ def _mixed() -> Iterator[Row]:
         for verb in ("put", "get"):
             name = f"mixed {verb} {{}} {way} UCX".format
             yield from _sized(name("latency"), setup, f"{verb}_lat_registered", _par(8))
-            yield from _sized(name("stream"), setup, f"{verb}_bw_registered", _par(8, 64 * KIB, MIB))
+            yield from _sized(
+                name("stream"), setup, f"{verb}_bw_registered", _par(8, 64 * KIB, MIB)
+            )
         yield _versus(f"mixed fetch-and-add {way} UCX", Probe(setup, "fadd_registered", 8), 1.0)
 
 

@@ -112,7 +112,9 @@ def with_ucx(jobs: Jobs, client: str) -> Job:
     if client == "ucx":
         first, second = second, first
     options = [f"library={first.name}", f"peer_library={second.prefix / 'lib'}"]
-    job = replace(jobs, library=first).rdmacm_case(RC, UCP / "ucx_peer.c", "server_decides", *options)
+    job = replace(jobs, library=first).rdmacm_case(
+        RC, UCP / "ucx_peer.c", "server_decides", *options
+    )
     defaults = ("UCX_TLS", "UCX_NET_DEVICES", "UCX_SOCKADDR_TLS_PRIORITY")
     env = {name: value for name, value in job.env.items() if name not in defaults}
     return replace(job, env=env | {"UCX_MEM_EVENTS": "no", "UCX_LOG_LEVEL": "diag"})

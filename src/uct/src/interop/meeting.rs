@@ -124,10 +124,11 @@ async fn while_open<T>(control: &Socket, work: impl Future<Output = Result<T>>) 
     .await
 }
 
-/// A lane, with the interface and the key of UCX's end.
+/// A lane, with the interface and the key of UCX's end, and whether that has dialed it.
 struct Joined {
     socket: Socket,
     far: (SocketAddr, u64),
+    is_accepted: bool,
 }
 
 /// This side of the wire-up.
@@ -219,13 +220,14 @@ impl Side {
         for far in ends {
             // An end of UCX's that has dialed goes by the key of the end that it dialed.
             let is_same = |it: &Joined| {
-                it.far.0.port() == far.0.port() && [it.far.1, self.key].contains(&far.1)
+                it.far.0.port() == far.0.port()
+                    && (far.1 == it.far.1 || it.is_accepted && far.1 == self.key)
             };
-            let socket = match old.iter().position(is_same) {
-                Some(index) => old.remove(index).socket,
+            let lane = match old.iter().position(is_same) {
+                Some(index) => old.remove(index),
                 None => self.connect(far).await?,
             };
-            self.lanes.push(Joined { socket, far });
+            self.lanes.push(lane);
         }
         self.spares.extend(old.into_iter().map(|it| it.socket));
         (!self.lanes.is_empty()).then_some(()).ok_or_else(|| {
@@ -233,20 +235,20 @@ impl Side {
         })
     }
 
-    async fn connect(&self, (far, key): (SocketAddr, u64)) -> Result<Socket> {
+    async fn connect(&self, (far, key): (SocketAddr, u64)) -> Result<Joined> {
         let interface = SocketAddr::new(self.ip, self.port());
         let Some((listener, _)) = self.listener.as_ref().filter(|_| interface > far) else {
             let socket = tcp::stream::socket(far, &self.settings)?;
             tcp::stream::connect(&socket, far, self.settings.connect_timeout).await?;
             write(&socket, &Opening { is_lane: true, name: key, interface }.encode()).await?;
-            return Ok(socket);
+            return Ok(Joined { socket, far: (far, key), is_accepted: false });
         };
         loop {
             let accept = service::when_ready(listener, EventFlags::IN, || listener.try_accept());
             let socket = accept.await.map_err(gone)?;
             let opening = service::timeout(OPENING_TIME, read_opening(&socket)).await.flatten();
             if opening.is_some_and(|it| it.is_lane && it.name == self.key) {
-                return Ok(socket);
+                return Ok(Joined { socket, far: (far, key), is_accepted: true });
             }
             service::next_turn().await;
         }
