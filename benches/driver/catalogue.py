@@ -111,21 +111,16 @@ def _mixed() -> Iterator[Row]:
     """One rank on each library, against two on UCX. The first rank is a stream's origin."""
     env = (*TCP.env, "RUCX_UCX_PEERS=y")
     outward, inward = Setup(second="ucx", env=env), Setup(library="ucx", second="rucx", env=env)
-    for channel in ("tag", "am", "stream"):
-        name = "ucp_stream" if channel == "stream" else channel
-        yield from _sized(
-            f"mixed {name} latency", outward, f"{channel}_lat", _par(8, 64 * KIB, MIB)
-        )
+    channels, sizes = {"tag": "tag", "am": "am", "ucp_stream": "stream"}, _par(8, 64 * KIB, MIB)
+    for name, channel in channels.items():
+        yield from _sized(f"mixed {name} latency", outward, f"{channel}_lat", sizes)
     for way, setup in (("to", outward), ("from", inward)):
-        for channel in ("tag", "am", "stream"):
-            name = f"mixed {'ucp_stream' if channel == 'stream' else channel} stream {way} UCX"
-            yield from _sized(name, setup, f"{channel}_bw", _par(8, 64 * KIB, MIB))
+        for name, channel in channels.items():
+            yield from _sized(f"mixed {name} stream {way} UCX", setup, f"{channel}_bw", sizes)
         for verb in ("put", "get"):
-            name = f"mixed {verb} {{}} {way} UCX".format
-            yield from _sized(name("latency"), setup, f"{verb}_lat_registered", _par(8))
-            yield from _sized(
-                name("stream"), setup, f"{verb}_bw_registered", _par(8, 64 * KIB, MIB)
-            )
+            latency, stream = (f"{verb}_{kind}_registered" for kind in ("lat", "bw"))
+            yield from _sized(f"mixed {verb} latency {way} UCX", setup, latency, _par(8))
+            yield from _sized(f"mixed {verb} stream {way} UCX", setup, stream, sizes)
         yield _versus(f"mixed fetch-and-add {way} UCX", Probe(setup, "fadd_registered", 8), 1.0)
 
 

@@ -24,8 +24,6 @@ class Setup:
     program: Literal["ucp_bench", "mpi_bench", "mpich_bench", "intel_bench", "floor"] = "ucp_bench"
     #: "rucx" stands for the prefix under test.
     library: Literal["rucx", "ucx"] = "rucx"
-    #: The library of the second of two ranks, if that is the other one.
-    second: Literal["rucx", "ucx"] | None = None
     #: For the program, or for mpirun.
     options: tuple[str, ...] = ()
     env: tuple[str, ...] = ()
@@ -38,6 +36,8 @@ class Setup:
     arguments: tuple[str, ...] = ()
     #: Runs in place of the program, once for every round.
     application: Application | None = None
+    #: The library of the second of two ranks, if that is the other one.
+    second: Literal["rucx", "ucx"] | None = None
 
 
 @dataclass(frozen=True)
