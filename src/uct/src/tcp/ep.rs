@@ -94,6 +94,7 @@ impl TcpEp {
     }
 
     /// Notes a write of the worker's.
+    #[inline(always)]
     fn wrote(&self) {
         let now = Instant::now();
         self.shared.used.set(true);
@@ -107,6 +108,7 @@ impl TcpEp {
     }
 
     /// Adds a message to the batch, or writes it, as far as that goes. True if anything was written.
+    #[inline(always)]
     fn take(&self, batch: &mut Batch, payload: &mut impl Gather) -> bool {
         let mut has_written = false;
         while payload.remaining() > 0 && (!batch.blocked || self.is_closing.get()) {
@@ -203,6 +205,7 @@ impl TcpEp {
         task.ok()
     }
 
+    #[inline(always)]
     fn is_in_burst(&self) -> bool {
         let (round, at) = self.last_write.get();
         round == self.shared.round.get()

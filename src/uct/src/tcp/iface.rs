@@ -146,7 +146,7 @@ impl<const UCX: bool> TcpIface<UCX> {
 
     /// Gives the input buffer to the next stream of the pass. False at the end of the pass.
     fn next_turn(&mut self) -> bool {
-        if let Some(stream) = self.streams.get_mut(self.current) {
+        if let Some(stream) = self.streams.get_mut(self.current).filter(|_| self.start < self.end) {
             stream.leftover.extend_from_slice(&self.input[self.start..self.end]);
         }
         if !self.in_pass {
@@ -154,7 +154,9 @@ impl<const UCX: bool> TcpIface<UCX> {
         }
         (self.current, self.reads_left) = (self.pass.pop().unwrap_or(Key::NONE), READS_PER_TURN);
         (self.start, self.end) = (0, 0);
-        if let Some(stream) = self.streams.get_mut(self.current) {
+        if let Some(stream) =
+            self.streams.get_mut(self.current).filter(|it| !it.leftover.is_empty())
+        {
             self.end = stream.leftover.len();
             self.input[..self.end].copy_from_slice(&stream.leftover);
             stream.leftover.clear();
@@ -170,6 +172,16 @@ impl<const UCX: bool> TcpIface<UCX> {
             self.shared.epoll.take();
         }
         Some(stream)
+    }
+
+    #[inline(never)]
+    fn remove_closed(&mut self) {
+        for key in self.shared.closed.take() {
+            let stream = self.remove(key);
+            if let Some(task) = stream.and_then(|stream| stream.connection.linger()) {
+                ucs::push_sweeping(&mut self.lingering, task, |task| !task.is_finished());
+            }
+        }
     }
 
     fn lose_current(&mut self, status: Status) -> Option<Event<'static>> {
@@ -245,7 +257,7 @@ impl<const UCX: bool> Iface for TcpIface<UCX> {
     }
 
     /// Beside faster peers, quiet sockets are not worth a system call at every turn.
-    #[inline]
+    #[inline(always)]
     fn is_due(&mut self, is_fastest: bool) -> bool {
         if is_fastest || !self.has_peers() {
             return self.has_peers();
@@ -363,15 +375,10 @@ impl<const UCX: bool> Iface for TcpIface<UCX> {
         self.last_read = Key::NONE;
     }
 
+    #[inline(always)]
     fn reap(&mut self) {
-        if self.shared.closed.borrow().is_empty() {
-            return;
-        }
-        for key in self.shared.closed.take() {
-            let stream = self.remove(key);
-            if let Some(task) = stream.and_then(|stream| stream.connection.linger()) {
-                ucs::push_sweeping(&mut self.lingering, task, |task| !task.is_finished());
-            }
+        if !self.shared.closed.borrow().is_empty() {
+            self.remove_closed();
         }
     }
 }
