@@ -22,6 +22,12 @@ UNFIT = {
 }
 #: Cases that two processes on UCX 1.13 fail.
 BEYOND_OLD_UCX = """
+    am-sizes_and_protocols am-rendezvous_into_a_short_buffer am-copied_headers_arrive_in_order
+    buffering-nor_does_any_send_in_peer_error_mode
+    buffering-a_handler_gets_the_data_where_ucx_is_eager
+    close-connected_peer_flush_closes close-connected_peer_force_closes close-peer_dies
+    close-a_buffered_message_is_received_after_a_close memory-read_only_region memory-rkey_compare
+    query-endpoint_transports rma-put_from_iov tag-hints
 """
 #: These run between a client and a server too.
 CONNECTED = [
@@ -130,10 +136,15 @@ def test_first_protocols(sides, run_case):
         ("flush_outlasts_a_posted_receive", "tcp"),
         ("flush_outlasts_a_posted_receive", "client_tcp"),
         ("atomic_ends_after_a_fenced_get", "tcp"),
+        ("records_are_unpacked_whole", "tcp"),
+        ("records_are_unpacked_whole", "client_tcp"),
+        ("access_outlasts_an_overlapping_region", "tcp"),
+        ("endpoints_have_modes_of_their_own", "tcp"),
+        ("forced_closes_spare_other_endpoints", "tcp"),
         ("order_is_kept_when_an_endpoint_comes_late", "late"),
     ],
 )
-def test_order(sides, run_case, case, link):
+def test_what_holds_between_two_of_ucx(sides, run_case, case, link):
     run_case(sides, f"ucx_peer-{case}", link, MIXED)
 
 

@@ -249,3 +249,163 @@ CASE(large_messages_of_each_kind, scripted)
     }
     pair_close();
 }
+
+/* A datatype of records, which like MPICH's can unpack no part of one. */
+enum { RECORD = 9 };
+static size_t records_length;
+
+static void *start_packing(void *context, const void *buffer, size_t count)
+{
+    return (void *)buffer;
+}
+
+static void *start_unpacking(void *context, void *buffer, size_t count)
+{
+    return buffer;
+}
+
+static size_t packed_size(void *state)
+{
+    return records_length;
+}
+
+static size_t pack_records(void *state, size_t offset, void *to, size_t room)
+{
+    size_t length = records_length - offset < room ? records_length - offset : room / RECORD * RECORD;
+    memcpy(to, (char *)state + offset, length);
+    return length;
+}
+
+static ucs_status_t unpack_records(void *state, size_t offset, const void *from, size_t length)
+{
+    CHECK(offset % RECORD == 0 && length % RECORD == 0);
+    memcpy((char *)state + offset, from, length);
+    return UCS_OK;
+}
+
+static void finish_records(void *state) {}
+
+CASE(records_are_unpacked_whole, scripted)
+{
+    ucp_generic_dt_ops_t ops = {start_packing, start_unpacking, packed_size,
+                                pack_records,  unpack_records,  finish_records};
+    ucp_datatype_t type;
+    pair_open(UCP_FEATURE_TAG);
+    CHECK_OK(ucp_dt_create_generic(&ops, NULL, &type));
+    for (int round = 0; round < 4; round++) {
+        records_length = RECORD * (size_t[]){20000, 1000, 10000, 100000}[round];
+        void *data = origin ? pattern_new(records_length, 1) : zeroed(records_length);
+        struct op op;
+        op_start(&op, origin ? ucp_tag_send_nbx(origin->ep, data, 1, 1,
+                                                with_datatype(op_send(&op), type))
+                             : ucp_tag_recv_nbx(target->worker, data, 1, 1, WHOLE_TAG,
+                                                with_datatype(op_tag_recv(&op), type)));
+        CHECK_OK(OP_WAIT(&op));
+        CHECK_PATTERN(data, records_length, 1);
+        free(data);
+    }
+    ucp_dt_destroy(type);
+    pair_close();
+}
+
+/* The target unmaps a smaller region over the same bytes while a put and then a get are under way. */
+CASE(access_outlasts_an_overlapping_region, scripted)
+{
+    size_t length = 48 * MIB;
+    pair_open(ALL_FEATURES);
+    pair_warm_up();
+    struct window window = window_open(REGISTERED, 2 * length);
+    void *out = pattern_new(length, 1), *in = zeroed(length);
+    for (int is_get = 0; is_get < 2; is_get++) {
+        struct region smaller;
+        struct op op;
+        if (target) smaller = region_map(target->context, window.local.base, length);
+        meet();
+        if (origin) {
+            ucp_ep_h ep = origin->ep;
+            op_start(&op, is_get ? ucp_get_nbx(ep, in, length, window.address, window.rkey, op_send(&op))
+                                 : ucp_put_nbx(ep, out, length, window.address, window.rkey, op_send(&op)));
+            for (int i = 0; i < 5; i++) {
+                progress();
+                usleep(1000);
+            }
+        } else {
+            progress_for(A_WHILE);
+            region_unmap(&smaller);
+        }
+        meet_idle();
+        if (origin) CHECK_OK(OP_WAIT(&op));
+        if (origin) CHECK_OK(ep_flush(origin->ep));
+        meet();
+    }
+    if (origin) CHECK_PATTERN(in, length, 1);
+    window_close(&window);
+    free(out);
+    free(in);
+    pair_close();
+}
+
+/* The first process makes two endpoints and uses them before the second makes their pairs. */
+CASE(endpoints_have_modes_of_their_own, scripted)
+{
+    link_apply();
+    struct peer peer = peer_fork();
+    struct node node = node_open(UCP_FEATURE_TAG | UCP_FEATURE_STREAM);
+    size_t length;
+    void *own = worker_address(node.worker, &length);
+    peer_send_blob(&peer, own, length);
+    void *address = peer_recv_blob(&peer, NULL);
+    struct ep_failure failure;
+    if (peer.is_parent) recv_pattern(node.worker, LARGE, 1);
+    ucp_ep_h plain = ep_open(node.worker, address, NULL);
+    ep_open(node.worker, address, &failure);
+    char byte = 7;
+    if (peer.is_parent) {
+        byte = 0;
+        CHECK_OK(WAIT(ucp_stream_recv_nbx(plain, &byte, 1, &length, NO_PARAM)));
+        CHECK_EQ(byte, 7);
+    } else {
+        CHECK_OK(WAIT(ucp_stream_send_nbx(plain, &byte, 1, NO_PARAM)));
+        send_pattern(plain, LARGE, 1);
+    }
+    peer_barrier(&peer);
+    node_close(&node);
+    free(own);
+    free(address);
+    if (peer.is_parent) peer_exit();
+}
+
+/* The origin closes further endpoints by force: unused ones, and one with an unmatched message. */
+CASE(forced_closes_spare_other_endpoints, scripted)
+{
+    pair_open_with((struct pair_setup){.context.features = UCP_FEATURE_TAG, .peer_errors = true});
+    pair_warm_up();
+    struct side *side = origin ?: target;
+    size_t length;
+    void *own = worker_address(side->worker, &length), *data = zeroed(LARGE);
+    peer_send_blob(other, own, length);
+    void *address = peer_recv_blob(other, NULL);
+    struct ep_failure failure;
+    struct op op;
+    ucp_ep_h second = ep_open(side->worker, address, &failure);
+    if (origin) op_start_send(&op, second, data, LARGE, 1);
+    if (target) await_arrival(target->worker, 1);
+    meet();
+    if (origin) ep_close(second, UCP_EP_CLOSE_FLAG_FORCE);
+    meet();
+    if (target) op_start_recv(&op, target->worker, data, LARGE, 1);
+    CHECK(OP_WAIT(&op) != UCS_OK);
+    for (int i = 0; origin && i < 20; i++) {
+        ep_close(ep_open(side->worker, address, &failure), UCP_EP_CLOSE_FLAG_FORCE);
+        usleep(1000);
+    }
+    meet();
+    pair_warm_up();
+    if (origin) send_pattern(origin->ep, LARGE, 2);
+    if (target) recv_pattern(target->worker, LARGE, 2);
+    CHECK_EQ(side->failure.calls, 0);
+    free(own);
+    free(address);
+    free(data);
+    pair_close();
+}

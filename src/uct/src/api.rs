@@ -252,6 +252,8 @@ pub struct Caps {
     pub rousing: Rousing,
     /// Whether an adapter's wire is slower than a copy, so that zero copy gains little.
     pub is_slow: bool,
+    /// Whether the peer unpacks a generic datatype a `fragment` at a time, even in an eager message.
+    pub unpacks_pieces: bool,
 }
 
 impl Caps {
@@ -264,6 +266,7 @@ impl Caps {
             burst: 0,
             rousing,
             is_slow: false,
+            unpacks_pieces: false,
         }
     }
 }
@@ -434,6 +437,9 @@ pub trait Ep {
     fn rails(&self) -> Option<Rails> {
         None
     }
+
+    /// The user's endpoint with this number sends on the connection, in peer error mode or not.
+    fn note_endpoint(&self, _number: u32, _peer_errors: bool) {}
 
     /// Prepares the connection to share payloads with others.
     fn become_rail(&self) {}

@@ -234,6 +234,7 @@ impl Ep for Lane {
         rouse();
         answer_time() -> std::time::Duration;
         rails() -> Option<Rails>;
+        note_endpoint(number: u32, peer_errors: bool);
         become_rail();
         hang_up();
     }

@@ -144,6 +144,9 @@ messages! {
     /// The sender needs the link's seat for a busier peer, and has taken its endpoints off. The
     /// receiver should too, if it has no use for them at present.
     29 Vacate {}
+    /// The payload has a word for each piece in which the data of the next eager message was packed.
+    /// A worker unpacks whole messages and ignores it, but UCX unpacks each frame.
+    30 Pieces {}
 }
 
 impl Message {

@@ -17,7 +17,7 @@ use std::{
 };
 
 use ucs::{Key, Status};
-use uct::{Lane, Peer};
+use uct::{Ep, Lane, Peer};
 
 use super::LinkKey;
 
@@ -200,6 +200,11 @@ impl Endpoint {
         if self.lockless && !self.is_to_self.get() {
             self.inline_below
                 .store(lane.as_ref().map_or(0, |lane| lane.caps.inline_below), Relaxed);
+        }
+        if let (Some(lane), Some((_, number)), Some(claim)) =
+            (&lane, self.pairing, self.claim.get())
+        {
+            lane.note_endpoint(number, claim.peer_errors);
         }
         self.lane.set(lane);
     }

@@ -42,6 +42,19 @@ impl Body {
         Ok(body)
     }
 
+    /// The same for a generic datatype that is packed in pieces, of which the first shares its `most`
+    /// bytes with the prefix. Gives a word with the length of each too.
+    pub fn in_pieces(prefix: &[u8], mut buffer: Buffer, most: usize) -> Result<(Self, Vec<u8>)> {
+        let (mut own, mut lengths, mut offset) = (prefix.to_vec(), Vec::new(), 0);
+        while offset < buffer.length() {
+            let room = if offset == 0 { most.saturating_sub(prefix.len()) } else { most };
+            let length = buffer.read(offset, room.min(buffer.length() - offset), &mut own)?;
+            lengths.extend((length as u64).to_le_bytes());
+            offset += length;
+        }
+        Ok((Self::owned(own), lengths))
+    }
+
     /// The chunk of GPU memory at `offset`, which moves past it.
     pub fn chunk(buffer: &mut Buffer, offset: &mut usize) -> Result<Self> {
         let buffer = buffer.gpu_mut().expect("the caller has looked");

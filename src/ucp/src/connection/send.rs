@@ -2,8 +2,8 @@
 
 use std::mem;
 
-use ucs::{Error, Status};
-use uct::{Delivery, Ep, Gather, Sent, gpu::CHUNK, zcopy::Plan};
+use ucs::{Error, Result, Status};
+use uct::{Delivery, Ep, Gather, Sent, gpu::CHUNK, interop, zcopy::Plan};
 
 use super::{
     AT_ONCE, Body, Entry, EpKey, Link, LinkKey, Net, Notice, Op, OpKey, OpKind, Outgoing, Task,
@@ -152,7 +152,11 @@ impl Net {
             let chunks = Box::new(Chunks { message, buffer, offset: 0, request });
             return self.post(key, Entry::Chunks(ep, chunks));
         }
-        match Body::new(prefix, buffer) {
+        let body = match buffer.is_generic() && !may_be_cut {
+            true => self.pack((key, ep), prefix, buffer),
+            false => Body::new(prefix, buffer),
+        };
+        match body {
             Ok(body) => {
                 self.send(key, Outgoing::new(message, body, ep, Some(request)).beginning(op))
             }
@@ -161,6 +165,23 @@ impl Net {
                 self.requests.refuse(request, &error);
             }
         }
+    }
+
+    /// Packs a generic datatype for an eager message. A peer that may unpack it in pieces is told which.
+    #[inline(never)]
+    fn pack(&mut self, (key, ep): Via, prefix: &[u8], buffer: Buffer) -> Result<Body> {
+        let most = interop::fragment(&self.context.settings);
+        let needs_pieces = |link: &Link| match &link.lane {
+            Some(lane) => lane.caps.unpacks_pieces,
+            None => link.peer.as_deref().is_none_or(interop::is_ucx_peer),
+        };
+        if prefix.len() + buffer.length() <= most || !self.links.get(key).is_some_and(needs_pieces)
+        {
+            return Body::new(prefix, buffer);
+        }
+        let (body, lengths) = Body::in_pieces(prefix, buffer, most)?;
+        self.send(key, Outgoing::new(Message::Pieces {}, Body::owned(lengths), ep, None));
+        Ok(body)
     }
 
     /// Sends a message that has no payload in its turn. It begins the operation `op` if any.

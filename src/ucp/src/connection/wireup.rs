@@ -166,12 +166,12 @@ impl Net {
         purpose: Purpose,
         connection: Connection,
     ) -> Option<LinkKey> {
-        let is_ucx = matches!(connection, Connection::Ucx(_));
+        let dialed = self.endpoints.links_to(peer)[0];
+        let is_dialing = self.links.get(dialed).is_some_and(|it| it.lane.is_none());
         let key = match purpose {
+            _ if ifaces.is_outdated(&connection) => return None,
             // All sockets to a worker of UCX's make up one lane, so a dial to it needs no twin.
-            Purpose::Shared if is_ucx && self.endpoints.links_to(peer)[0] != LinkKey::NONE => {
-                self.endpoints.links_to(peer)[0]
-            }
+            Purpose::Shared if is_dialing && matches!(connection, Connection::Ucx(_)) => dialed,
             Purpose::Shared => {
                 let entry = self.endpoints.peer_entry(peer);
                 entry.accepted =

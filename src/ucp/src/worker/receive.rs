@@ -198,6 +198,7 @@ impl Receiver<'_> {
                 proto.rendezvous.on_rtr(net, key, [op, sink, how], payload).ok_or(BROKEN)?;
                 Sink::Op(OpKey::NONE)
             }
+            (Message::Pieces {}, _) => Sink::Op(OpKey::NONE),
             _ if length > 0 => return Err(BROKEN),
             (Message::Ats { op, status, value }, _) => {
                 return Ok(self.on_ats(key, op, status_from(status), value));

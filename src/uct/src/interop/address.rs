@@ -295,8 +295,9 @@ impl Address {
             match form {
                 Form::Worker => {}
                 Form::Wireup => bytes.push(index as u8),
-                // A reader that expects no number takes it for the length of an interface's address,
-                // which it has no use for, and so passes over the next three bytes.
+                // UCX 1.22 reads this byte as the resource's number. UCX 1.13 expects the length of the
+                // interface's address here, and so takes the real length and the port for an address of
+                // three bytes, which it does not use.
                 Form::Meeting { .. } => bytes.push(3 | flags),
             }
             bytes.push(2 | flags);

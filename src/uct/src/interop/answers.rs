@@ -11,6 +11,7 @@ use super::{
     frame::{Head, kind},
     sessions::{Asked, Fault, MAX_UNREAD, Session, SessionKey, Sessions, UNREAD},
 };
+use crate::{md::Rights, message::Message};
 
 pub(super) fn pong(number: u32) -> Head {
     Head::new(kind::WRITTEN).half(number)
@@ -58,7 +59,7 @@ impl Sessions {
         self.tell_sender(key, &frames)
     }
 
-    /// Takes UCP's answer to a write or an atomic. False if `op` is neither.
+    /// Takes an answer of UCP's that is more than one frame on the sender. False for any other.
     pub fn answer_apart(
         &mut self,
         key: SessionKey,
@@ -79,6 +80,19 @@ impl Sessions {
                 let (head, mut frames) = (Head::new(kind::ATOMIC_REPLY).word(request), Vec::new());
                 session.in_turn(gets, head.bytes(&value.to_le_bytes()[..width]), &mut frames);
                 self.tell_sender(key, &frames)?;
+            }
+            // Its region has been unmapped, but the peer may have meant another that overlaps it.
+            Some(&Asked::Get { address, length, left, .. }) if status == Status::INVALID_ADDR => {
+                let address = address + (length - left) as u64;
+                let region = self.find_region(address, left, Rights::READ)?.key;
+                self.post(
+                    key,
+                    Message::Get { region, address, length: left as u64, op: op.bits() },
+                );
+            }
+            Some(&Asked::Sink { op: own, number, .. }) => {
+                session.asked.remove(op);
+                self.refuse(key, own, number)?;
             }
             _ => return Ok(false),
         }

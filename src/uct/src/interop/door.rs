@@ -74,7 +74,11 @@ impl Door {
             return Ok(address);
         }
         let has_ipv6 = interfaces.iter().any(|it| it.address.is_ipv6());
-        let (socket, port) = tcp::stream::listen_anywhere(has_ipv6, &worker.settings)?;
+        let (socket, port) = tcp::stream::listen_anywhere(
+            has_ipv6,
+            worker.settings.tcp_port_range.clone(),
+            &worker.settings,
+        )?;
         let entry = |it: &Interface| {
             let megabits = if it.address.is_loopback() { 100_000 } else { it.speed() };
             Entry { device: Device::own(it.address), port, lanes: Vec::new(), megabits }

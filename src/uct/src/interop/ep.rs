@@ -6,6 +6,7 @@ use ucs::Result;
 
 use super::{
     outbound::fragment,
+    pairing::HIDDEN,
     sessions::{Fault, Session, SessionKey, Sessions},
 };
 use crate::{
@@ -58,6 +59,7 @@ impl Ep for UcxEp {
         });
         Caps {
             reach,
+            unpacks_pieces: true,
             fragment: fragment(&self.sessions.borrow().worker.settings),
             ..Caps::network(crate::Delivery::Kernel, Rousing::Impossible)
         }
@@ -105,6 +107,10 @@ impl Ep for UcxEp {
     fn watch(&self) -> Result<()> {
         self.on_session(|it| it.is_watched = true);
         self.on_sockets(TcpEp::watch)
+    }
+
+    fn note_endpoint(&self, number: u32, peer_errors: bool) {
+        self.on_session(|it| it.own.insert(u16::try_from(number).unwrap_or(HIDDEN), peer_errors));
     }
 
     fn pause(&self, paused: bool) {

@@ -1,11 +1,12 @@
 //! Answers UCP's flushes and closes. UCX has no frame for them, but answers a write of no bytes, the
 //! *ping*, once it has handled all that came before.
 
+use rustc_hash::FxHashSet;
 use ucs::{Key, Status};
 
 use super::{
     frame::Head,
-    sessions::{Fault, Session, SessionKey, Sessions, Use},
+    sessions::{Channel, ChannelKey, Fault, Session, SessionKey, Sessions, Use},
 };
 use crate::{Ep, message::Message};
 
@@ -15,11 +16,26 @@ pub(super) enum Then {
     Answer(u64),
     /// The same, but announced messages that the peer has asked for by then have to arrive too.
     AnswerAfterTransfers(u64),
+    /// The same, but it may have asked on other channels, which have to be heard first.
+    HearOthers(u64),
     HangUp,
     /// It was a piece of a put.
     EndWrite,
     /// If the sender has been given no more than so many bytes, a better channel takes its place.
     Move(u64),
+}
+
+/// Whether the answer with this number stands for the write with the `other`.
+fn answers(number: u32, other: u32) -> bool {
+    number.wrapping_sub(other).cast_signed() >= 0
+}
+
+/// Pings on the channels on which the peer may ask for announced messages. Their answers follow its RTRs.
+pub(super) struct Hearing {
+    number: u32,
+    unanswered: Vec<ChannelKey>,
+    /// The flush that waits for them.
+    op: u64,
 }
 
 impl Session {
@@ -64,6 +80,43 @@ impl Sessions {
         self.tell(sender, &frame)
     }
 
+    fn hear_others(&mut self, key: SessionKey, op: u64) -> Result<(), Fault> {
+        let Some(session) = self.all.get_mut(key) else { return Ok(()) };
+        let numbers: FxHashSet<_> = session.announced.values().map(|it| it.number).collect();
+        let may_ask = |it: &&Channel| {
+            it.used_for == Use::Frames
+                && !it.is_finished
+                && session.sender != Some(it.key)
+                && it.number.is_none_or(|it| numbers.contains(&it))
+        };
+        let channels = session.channels.iter().filter_map(|it| self.channels.get(*it));
+        let unanswered: Vec<_> = channels.filter(may_ask).map(|it| it.key).collect();
+        session.last_ping = session.last_ping.wrapping_add(1);
+        let number = session.last_ping;
+        session.hearings.push(Hearing { number, unanswered: unanswered.clone(), op });
+        let frame = Head::of_write(0, 0, number).with(&[]);
+        unanswered.into_iter().try_for_each(|channel| self.tell(channel, &frame))?;
+        self.on_heard(key, Key::NONE, None)
+    }
+
+    /// A channel has answered the pings up to a number, or will say no more.
+    pub fn on_heard(
+        &mut self,
+        key: SessionKey,
+        on: ChannelKey,
+        number: Option<u32>,
+    ) -> Result<(), Fault> {
+        let Some(session) = self.all.get_mut(key) else { return Ok(()) };
+        let is_over = |it: &mut Hearing| {
+            if number.is_none_or(|number| answers(number, it.number)) {
+                it.unanswered.retain(|other| *other != on);
+            }
+            it.unanswered.is_empty()
+        };
+        let over: Vec<_> = session.hearings.extract_if(.., is_over).collect();
+        over.into_iter().try_for_each(|it| self.ping(key, Then::AnswerAfterTransfers(it.op)))
+    }
+
     /// Asks again for those that have waited for announced messages to leave.
     pub fn ping_after_transfers(&mut self, key: SessionKey) -> Result<(), Fault> {
         while let Some(session) = self.all.get_mut(key)
@@ -77,15 +130,24 @@ impl Sessions {
     }
 
     /// The peer has had all that came before the ping with this number. It may skip an answer.
-    pub fn on_pong(&mut self, key: SessionKey, number: u32) -> Result<(), Fault> {
-        let is_answered = |it: &&(u32, u64, Then)| number.wrapping_sub(it.0).cast_signed() >= 0;
-        while let Some(session) = self.all.get_mut(key)
+    pub fn on_pong(&mut self, key: SessionKey, on: ChannelKey, number: u32) -> Result<(), Fault> {
+        if self.all.get(key).is_some_and(|it| !it.hearings.is_empty()) {
+            self.on_heard(key, on, Some(number))?;
+        }
+        let is_answered = |it: &&(u32, u64, Then)| answers(number, it.0);
+        while let Some(session) = self.all.get_mut(key).filter(|it| it.sender == Some(on))
             && let Some(&(_, messages, then)) = session.pings.front().filter(is_answered)
         {
             session.pings.pop_front();
             session.messages.ended = messages;
             let is_sending = session.transfers.ended < session.transfers.begun;
+            let may_have_asked = !session.announced.is_empty();
+            let then = match then {
+                Then::HearOthers(op) if !may_have_asked => Then::AnswerAfterTransfers(op),
+                then => then,
+            };
             match then {
+                Then::HearOthers(op) => self.hear_others(key, op)?,
                 Then::AnswerAfterTransfers(op) if is_sending => {
                     session.after_transfers.push_back((session.transfers.begun, Then::Answer(op)))
                 }

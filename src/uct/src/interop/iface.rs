@@ -12,7 +12,7 @@ use super::{
     sessions::{Session, Sessions, Use, Who},
 };
 use crate::{
-    Destinations, Event, Iface, Ifaces, Worker,
+    Connection, Destinations, Event, Iface, Ifaces, Worker,
     md::Md,
     registry::{Resource, Tl},
     tcp,
@@ -43,6 +43,15 @@ pub struct UcxIface {
 }
 
 impl Ifaces {
+    /// Whether it announces a UCX worker whose session has gone, or has been given to a dial meanwhile.
+    pub fn is_outdated(&self, connection: &Connection) -> bool {
+        let (Connection::Ucx(arrival), Some(reader)) = (connection, &self.ucx.reader) else {
+            return false;
+        };
+        let Arrival::Named(key) = **arrival else { return false };
+        reader.sessions.borrow().all.get(Key::from_bits(key)).is_none_or(|it| it.cookie.is_some())
+    }
+
     /// Lets workers of UCX's reach this one by its address, and the regions of `md`.
     pub fn admit_ucx(&mut self, resources: &[Resource], md: &Arc<Md>) -> Arc<Door> {
         self.ucx.door.insert(Door::new(&self.worker, resources, md)).clone()
@@ -102,8 +111,7 @@ impl Iface for UcxIface {
                 sessions.resolve(key, HIDDEN)?;
             }
             sessions.write_staged();
-            sessions.claim(key, claimed.into_iter(), Key::NONE)?;
-            interface.map_or(Ok(()), |it| sessions.recognize(it))
+            sessions.claim(key, claimed.into_iter(), Key::NONE)
         };
         let introduced = introduce(&mut sessions.borrow_mut());
         introduced.map(|()| ep).map_err(|fault| Status::UNREACHABLE.because(fault))

@@ -68,8 +68,9 @@ impl Session {
         // UCX 1.13 gives no length for a buffer that is not contiguous.
         let is_whole = |it: &Announced| offset == 0 && [0, it.length as u64].contains(&length);
         let announced = self.announced.remove(&op).filter(is_whole);
-        let left = announced.ok_or("it asked for something other than one whole message")?.length;
-        let sink = self.ask(Asked::Sink { request: sink, op, left })?;
+        let Announced { length: left, number } =
+            announced.ok_or("it asked for something other than one whole message")?;
+        let sink = self.ask(Asked::Sink { request: sink, op, left, number })?;
         self.transfers.begun += 1;
         Ok(Message::Rtr { op, sink, how: 0 })
     }
@@ -136,7 +137,7 @@ impl Session {
                 ..with(Message::Put { region, address }, data)
             },
             Frame::Get { address, length, request } => {
-                let op = self.ask(Asked::Get { request, left: length })?;
+                let op = self.ask(Asked::Get { request, address, length, left: length })?;
                 self.gets.begun += 1;
                 bare(Message::Get { region, address, length: length as u64, op })
             }
@@ -178,9 +179,18 @@ impl Sessions {
             }
             _ => return Ok(None),
         };
+        self.find_region(address, length, rights).map(Some)
+    }
+
+    pub fn find_region(
+        &self,
+        address: u64,
+        length: usize,
+        rights: Rights,
+    ) -> Result<Arc<Region>, Fault> {
         let door = self.door.as_ref().ok_or("its puts, gets and atomics need RUCX_UCX_PEERS=y")?;
         let region = door.md.find_admitting(address, length, rights);
-        region.map(Some).ok_or("it accessed memory that is not mapped with the rights for that")
+        region.ok_or("it accessed memory that is not mapped with the rights for that")
     }
 
     /// Takes a frame, which is whole unless it [may stream](Session::may_stream). The start of any
@@ -194,6 +204,9 @@ impl Sessions {
         let frame =
             Frame::decode(kind, body).ok_or("it sent a frame that is damaged or unknown")?;
         let region = self.region(&frame)?;
+        if self.channels.get(on).is_some_and(|it| !it.has_spoken) {
+            self.recognize(on)?;
+        }
         if let Some(Some(id)) = frame.origin()
             && self.channels.get(on).is_some_and(|it| it.number.is_none())
         {
@@ -212,7 +225,7 @@ impl Sessions {
         let delivery = match frame {
             Frame::Wireup(body) => return self.on_wireup(on, body).map(|()| None),
             Frame::Connection(event::FINISHED) => return self.on_finished(on).map(|()| None),
-            Frame::Written(number) => return self.on_pong(key, number).map(|()| None),
+            Frame::Written(number) => return self.on_pong(key, on, number).map(|()| None),
             Frame::Write { address, length, number, data } => {
                 channel.writing = Some(Writing { region, address, left: length, number });
                 return self.on_written(on, (data, 0), head);

@@ -224,8 +224,8 @@ impl Session {
         rest.iter_mut().try_for_each(|it| it.advance(0, data.len() + unread))?;
         let length = whole.map_or(data.len() + unread, |it| it.length);
         let (rest, left) = (rest.filter(|it| it.missing() > 0), length - data.len());
-        // UCX does not say where its program has a fence. This one keeps an access behind earlier
-        // handlers while the service thread stands in.
+        // On UCX an active message's handler runs before a later access takes effect. The service thread
+        // runs no handler, so a fence makes it leave such an access to the user's next call.
         let is_access =
             writer.is_some() || matches!(message, Message::Get { .. } | Message::Atomic { .. });
         if is_access && std::mem::take(&mut channel.has_active) {

@@ -167,9 +167,12 @@ impl Side {
         })
     }
 
-    fn listen(&mut self) -> Result<()> {
+    /// With `in_range`, on a port of `UCX_TCP_PORT_RANGE`.
+    fn listen(&mut self, in_range: bool) -> Result<()> {
         if self.listener.is_none() {
-            self.listener = Some(tcp::stream::listen_anywhere(self.ip.is_ipv6(), &self.settings)?);
+            let ports = self.settings.tcp_port_range.clone().filter(|_| in_range);
+            self.listener =
+                Some(tcp::stream::listen_anywhere(self.ip.is_ipv6(), ports, &self.settings)?);
         }
         Ok(())
     }
@@ -271,8 +274,9 @@ impl Side {
         settings: &Arc<Settings>,
     ) -> Result<(Self, Vec<u8>)> {
         let mut side = Self::new(sockets, introduction.peer_errors.into(), settings)?;
+        // A job that expects no UCX may need every port of its range for its workers.
         if side.ip > side.peer_ip
-            && let Err(error) = side.listen()
+            && let Err(error) = side.listen(settings.ucx_peers)
         {
             ucs::diag!("a server of UCX's could not answer: {error}");
         }
@@ -293,7 +297,7 @@ impl Side {
             let offer = expect(&self.lanes[0].socket, &[step::OFFER]).await?;
             let would_dial = |it: &Entry| matches!(it.device, Device::Ip(ip) if ip < self.ip);
             if !self.ip.is_loopback() && offer.address.entries.iter().any(would_dial) {
-                self.listen()?;
+                self.listen(true)?;
             }
             let request = self.wireup(step::REQUEST, to, [1]);
             write(&self.lanes[0].socket, &request).await?;
@@ -334,7 +338,7 @@ impl Request {
         // A client on UCX 1.13 begins large sends before it has the server's address, and aborts if that
         // leaves it no lane for writes.
         side.claims_writes |= self.card.may_be_old();
-        side.listen()?;
+        side.listen(true)?;
         let (control, card) =
             (self.control.take().expect("a request is answered once"), &self.card);
         let own = side.card(None);

@@ -39,5 +39,6 @@ pub use self::{
     address::{is_ucx_peer, native_part, read_peer},
     door::Door,
     meeting::Introduction,
+    outbound::fragment,
 };
 pub(crate) use self::{frame::measure, iface::UcxIface};

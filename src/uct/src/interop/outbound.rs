@@ -27,7 +27,7 @@ pub(super) const POSTED: u64 = u64::MAX;
 
 /// The most bytes of a user's in one frame. UCX overruns its buffer for a frame that is longer than its
 /// segment, and a worker's address does not say how long that is.
-pub(super) fn fragment(settings: &Settings) -> usize {
+pub fn fragment(settings: &Settings) -> usize {
     settings.ucx_segment.clamp(4 * FIELDS, SEGMENT) - FIELDS
 }
 
@@ -42,6 +42,8 @@ pub(super) struct Sending {
     is_begun: bool,
     /// What ends its next frame. At first that is an active message's header.
     tail: Vec<u8>,
+    /// The lengths of its next frames' data from the last to the first, if those are fixed.
+    pieces: Vec<usize>,
 }
 
 /// Whether it is a put to host memory, which UCX reads straight into its place.
@@ -150,7 +152,7 @@ impl Session {
                     .word(0)
             }
             Message::Data { sink, offset: start } => {
-                return Ok(self.data(sink, length).map(|head| head.word(start + offset)));
+                return Ok(self.data(sink, start + offset, length));
             }
             Message::Ats { op, status, .. } => return self.answer(op, status_from(status)),
             Message::Put { address, .. } if is_write(message) => {
@@ -176,11 +178,18 @@ impl Session {
         }))
     }
 
-    fn data(&mut self, sink: u64, length: usize) -> Option<Head> {
+    fn data(&mut self, sink: u64, offset: u64, length: usize) -> Option<Head> {
         let key = Key::from_bits(sink);
-        let (kind, request, left, op) = match self.asked.get_mut(key)? {
-            Asked::Sink { request, left, op } => (kind::DATA, *request, left, Some(*op)),
-            Asked::Get { request, left } => (kind::GET_REPLY, *request, left, None),
+        let (head, left, op) = match self.asked.get_mut(key)? {
+            Asked::Sink { request, left, op, .. } => {
+                (Head::new(kind::DATA).word(*request).word(offset), left, Some(*op))
+            }
+            // UCP counts anew if it has been asked again for the rest.
+            Asked::Get { request, length, left, .. } => (
+                Head::new(kind::GET_REPLY).word(*request).word((*length - *left) as u64),
+                left,
+                None,
+            ),
             _ => return None,
         };
         *left = left.saturating_sub(length);
@@ -193,7 +202,7 @@ impl Session {
                 self.letters.post(Message::ats(op, Status::OK));
             }
         }
-        Some(Head::new(kind).word(request))
+        Some(head)
     }
 
     fn answer(&mut self, op: u64, status: Status) -> Result<Option<Head>, Fault> {
@@ -204,9 +213,6 @@ impl Session {
                 Some(Head::new(kind::ATS).word(request).byte(status.0 as u8).word(length as u64))
             }
             // UCX has no frame that says so, and would wait for ever.
-            Some(Asked::Sink { .. }) => {
-                return Err("it asked for a message that has been withdrawn");
-            }
             Some(_) => return Err("its get or atomic was refused"),
         })
     }
@@ -248,7 +254,12 @@ impl Sessions {
     ) -> Result<Sent, Fault> {
         let Some(session) = self.all.get_mut(key) else { return Ok(Sent::Blocked) };
         let sender = session.sender.unwrap_or(Key::NONE);
-        if session.end.is_some() || !self.channels.get(sender).is_some_and(|it| it.ep.has_room()) {
+        // UCX 1.13 aborts if its worker ends before the hidden endpoint has replied.
+        let is_inviting = session.awaited == Some(HIDDEN);
+        if session.end.is_some()
+            || is_inviting
+            || !self.channels.get(sender).is_some_and(|it| it.ep.has_room())
+        {
             return Ok(Sent::Blocked);
         }
         match message {
@@ -256,10 +267,16 @@ impl Sessions {
             Message::Confirm { .. }
                 if session.has_closed && session.messages.ended == session.messages.begun => {}
             Message::Confirm { op, announced: 0 } => self.ping(key, Then::Answer(op))?,
-            Message::Confirm { op, .. } => self.ping(key, Then::AnswerAfterTransfers(op))?,
+            Message::Confirm { op, .. } => self.ping(key, Then::HearOthers(op))?,
             Message::Close {} => {
                 session.has_closed = true;
                 self.ping(key, Then::HangUp)?
+            }
+            Message::Pieces {} => {
+                let mut words = Vec::new();
+                payload.drain(payload.remaining(), |it| words.extend_from_slice(it));
+                session.pieces =
+                    words.as_chunks().0.iter().rev().map(|it| usize::from_le_bytes(*it)).collect();
             }
             Message::Flush { op } => {
                 session.flushes.push_back(([session.reads.begun, session.writes.begun], op));
@@ -307,7 +324,7 @@ impl Sessions {
                 let number = endpoint_for(message, payload.remaining() <= fragment)?;
                 let found = match number {
                     None => Some((HIDDEN, 0)),
-                    Some(HIDDEN) => self.usual_endpoint(key)?,
+                    Some(HIDDEN) => self.usual_endpoint(key, message)?,
                     Some(number) => self.resolve(key, number)?.map(|id| (number, id)),
                 };
                 let Some(((number, endpoint), session)) = found.zip(self.all.get_mut(key)) else {
@@ -320,8 +337,19 @@ impl Sessions {
                         .drain(Envelope::unpack(envelope).header, |it| tail.extend_from_slice(it));
                 }
                 session.next_name = session.next_name.wrapping_add(1);
-                let name = session.next_name;
-                Sending { number, endpoint, name, offset: 0, is_begun: false, tail }
+                let (name, mut pieces) = (session.next_name, Vec::new());
+                // They may be those of a message that has been cancelled.
+                if !session.pieces.is_empty()
+                    && matches!(
+                        message,
+                        Message::Tag { .. } | Message::TagSync { .. } | Message::Active { .. }
+                    )
+                {
+                    pieces = Some(std::mem::take(&mut session.pieces))
+                        .filter(|it| it.iter().sum::<usize>() == payload.remaining())
+                        .unwrap_or_default();
+                }
+                Sending { number, endpoint, name, offset: 0, is_begun: false, tail, pieces }
             }
         };
         let Some(session) = self.all.get_mut(key) else { return Ok(false) };
@@ -333,6 +361,7 @@ impl Sessions {
             let room = fragment.checked_sub(sending.tail.len());
             let length =
                 left.min(room.ok_or("a header is longer than UCX_TCP_RX_SEG_SIZE allows")?);
+            let length = length.min(sending.pieces.pop().unwrap_or(length));
             let Some(mut head) = session.head(message, &mut sending, (length, left))? else {
                 payload.drain(left, |_| {});
                 return Ok(true);

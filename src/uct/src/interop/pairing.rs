@@ -41,12 +41,13 @@ impl Sessions {
         address.entries.retain(|_| matches!(step, step::REQUEST | step::CHECK));
         // In peer error mode, UCX checks the ids that it is sent. Any other endpoint must have the
         // mode of its pair.
-        let is_watched = self.all.get(key).is_some_and(|it| it.is_watched);
-        let (error_mode, from) = (u8::from(number == HIDDEN || is_watched), endpoint_id(number));
+        let is_watched = |it: &Session| it.own.get(&number).copied().unwrap_or(it.is_watched);
+        let error_mode = u8::from(number == HIDDEN || self.all.get(key).is_some_and(is_watched));
+        let from = endpoint_id(number);
         Ok(Wireup { step, error_mode, number, from, to, address }.encode())
     }
 
-    fn send_wireup(
+    pub fn send_wireup(
         &mut self,
         key: SessionKey,
         step: u8,
@@ -181,10 +182,17 @@ impl Sessions {
         interface: SocketAddr,
         last: ChannelKey,
     ) -> Result<(), Fault> {
-        let mut moving = self.nameless.remove(&interface).unwrap_or_default();
         // One that has ended may be from an earlier worker with the same port.
-        moving.retain(|it| *it == last || self.is_open(*it));
-        // The peer's user sends on one of the others, which is so the better sender.
+        let has_spoken = |it: ChannelKey| self.channels.get(it).is_some_and(|it| it.has_spoken);
+        let nameless = self.nameless.get(&interface).cloned().unwrap_or_default().into_iter();
+        let (mut moving, staying): (Vec<_>, Vec<_>) =
+            nameless.partition(|it| *it == last || has_spoken(*it) && self.is_open(*it));
+        match staying.is_empty() {
+            true => _ = self.nameless.remove(&interface),
+            false => _ = self.nameless.insert(interface, staying),
+        }
+        // The first becomes the sender of a session that has none. That should be one on which the peer's
+        // user sends, and not the one with the wire-up message.
         moving.sort_by_key(|other| *other == last);
         for other in moving {
             let from = self.channels.get(other).map_or(Key::NONE, |it| it.session);
@@ -202,14 +210,20 @@ impl Sessions {
         self.channels.get(channel).is_some_and(|it| !it.ep.has_peer_hung_up())
     }
 
-    /// Moves the nameless channels from an interface to the session of its worker, if that is known.
-    pub fn recognize(&mut self, interface: SocketAddr) -> Result<(), Fault> {
+    /// A channel has had its first frame, and moves to the session of its worker if that is known.
+    #[cold]
+    pub fn recognize(&mut self, channel: ChannelKey) -> Result<(), Fault> {
+        let Some(Channel { has_spoken, interface, .. }) = self.channels.get_mut(channel) else {
+            return Ok(());
+        };
+        *has_spoken = true;
+        let Some(interface) = *interface else { return Ok(()) };
         let is_alive = |it: &Session| {
             it.end.is_none() && it.channels.first().is_some_and(|it| self.is_open(*it))
         };
         let key =
             self.by_interface.get(&interface).filter(|it| self.all.get(**it).is_some_and(is_alive));
-        key.copied().map_or(Ok(()), |key| self.adopt(key, interface, Key::NONE))
+        key.copied().map_or(Ok(()), |key| self.adopt(key, interface, channel))
     }
 
     /// The endpoint behind a channel is gone, with all its requests. UCX still reads the socket.
@@ -241,7 +255,22 @@ impl Sessions {
             self.close_channel(key);
         }
         self.list(own);
-        Ok(())
+        self.on_heard(own, key, None)
+    }
+
+    /// The peer has asked for a message that a forced close has withdrawn. UCX can refuse no single
+    /// message, but fails the endpoint that it came to, with its receive, when told that its pair is gone.
+    #[cold]
+    pub fn refuse(&mut self, key: SessionKey, op: u64, number: u16) -> Result<(), Fault> {
+        let Some(session) = self.all.get_mut(key) else { return Ok(()) };
+        let Who::Worker(_) = session.who else {
+            return Err("it asked for a message that has been withdrawn");
+        };
+        session.transfers.ended += 1;
+        let id = session.endpoint(number);
+        self.post(key, Message::ats(op, Status::CONNECTION_RESET));
+        id.map_or(Ok(()), |id| self.send_wireup(key, step::REMOVED, number, id))?;
+        self.ping_after_transfers(key)
     }
 
     /// A check has found that an endpoint is gone, though its channel has not said so. UCX says it even

@@ -2,14 +2,14 @@
 //!
 //! A round trip takes half as long again if its two directions use different sockets, since no
 //! acknowledgement can then ride on data. So messages go on the channel on which the peer's user sends,
-//! and name that channel's endpoint, on which UCX will answer.
+//! and name the pair of their own endpoint, on whose channel UCX will answer.
 
 use super::{
     flush::Then,
     pairing::HIDDEN,
     sessions::{Channel, Fault, Session, SessionKey, Sessions},
 };
-use crate::Ep;
+use crate::{Ep, message::Message};
 
 /// A peer to which the messages never pause is left alone after so many tries.
 const MOST_MOVES: u8 = 64;
@@ -17,6 +17,14 @@ const MOST_MOVES: u8 = 64;
 impl Session {
     pub fn has_accesses(&self) -> bool {
         self.reads.ended < self.reads.begun || self.writes.ended < self.writes.begun
+    }
+
+    /// The number of the endpoint that a message must be from, if there is only one. UCX would name its
+    /// pair too. The pair of another endpoint would not do, since its user may close it.
+    fn only_pair(&self) -> Option<u16> {
+        let mut numbers = self.own.keys().chain(self.endpoints.keys()).filter(|it| **it != HIDDEN);
+        let first = *numbers.next()?;
+        numbers.all(|it| *it == first).then_some(first)
     }
 
     /// Whether to ask now if the peer has had all that `sender` carried. No later message can
@@ -47,28 +55,25 @@ impl Sessions {
 
     /// The number and the id of the endpoint for a message that needs no particular one, once that is known.
     #[inline]
-    pub fn usual_endpoint(&mut self, key: SessionKey) -> Result<Option<(u16, u64)>, Fault> {
+    pub fn usual_endpoint(
+        &mut self,
+        key: SessionKey,
+        message: Message,
+    ) -> Result<Option<(u16, u64)>, Fault> {
         let Some(session) = self.all.get(key) else { return Ok(None) };
-        let sender = session.sender.and_then(|it| self.channels.get(it));
+        let is_access =
+            matches!(message, Message::Put { .. } | Message::Get { .. } | Message::Atomic { .. });
         // Answers keep their order only on one endpoint.
-        let stays = |(number, _): &(u16, u64)| {
-            sender.is_some_and(|it| it.number == Some(*number)) || session.has_accesses()
-        };
-        if let Some(usual) = session.usual.filter(stays) {
-            return Ok(Some(usual));
+        if is_access && session.has_accesses() && session.usual.is_some() {
+            return Ok(session.usual);
         }
-        // While no endpoints are paired, the message can only be from one that the user has made. UCX
-        // would pair that now, and the first one's pair is most likely behind the sender.
-        let is_first = || {
-            session.endpoints.contains_key(&0) || session.endpoints.keys().all(|it| *it == HIDDEN)
+        let number = session.only_pair().unwrap_or(HIDDEN);
+        let usual = match session.usual.filter(|it| it.0 == number) {
+            None => self.resolve(key, number)?.map(|id| (number, id)),
+            usual => usual,
         };
-        let number = match sender {
-            Some(&Channel { number: Some(number), .. }) => number,
-            Some(Channel { is_finished: false, .. }) if is_first() => 0,
-            _ => HIDDEN,
-        };
-        let usual = self.resolve(key, number)?.map(|id| (number, id));
-        self.all.get_mut(key).into_iter().for_each(|it| it.usual = usual);
+        let session = self.all.get_mut(key).filter(|it| is_access || !it.has_accesses());
+        session.into_iter().for_each(|it| it.usual = usual);
         Ok(usual)
     }
 }

@@ -15,7 +15,7 @@ use ucs::{Key, Result, Slab, Status, os::service::Task};
 use super::{
     Door,
     answers::{LateAnswers, Writer},
-    flush::Then,
+    flush::{Hearing, Then},
     letters::{Letters, Streaming},
     outbound::Sending,
     reader::Partial,
@@ -61,6 +61,8 @@ pub(super) struct Channel {
     pub is_doubted: bool,
     /// Whether it has said that its endpoint is gone.
     pub is_finished: bool,
+    /// Whether a frame has come. Until then UCX may close it without a word, so it stays nameless.
+    pub has_spoken: bool,
     /// Whether the peer's user has sent on it.
     pub is_the_users: bool,
     pub partial: Option<Partial>,
@@ -83,6 +85,7 @@ impl Channel {
             checks: None,
             is_doubted: false,
             is_finished: false,
+            has_spoken: false,
             is_the_users: false,
             partial: None,
             writing: None,
@@ -119,9 +122,13 @@ pub(super) enum Asked {
         request: u64,
         op: u64,
         left: usize,
+        /// That of the peer's endpoint to which it was announced.
+        number: u16,
     },
     Get {
         request: u64,
+        address: u64,
+        length: usize,
         left: usize,
     },
     Atomic {
@@ -175,6 +182,8 @@ pub(super) struct Session {
     pub usual: Option<(u16, u64)>,
     /// The peer's endpoints by their numbers. `None` while one is being asked for.
     pub endpoints: FxHashMap<u16, Option<Pair>>,
+    /// For each that this side's user has made, whether it is in peer error mode.
+    pub own: FxHashMap<u16, bool>,
     pub is_watched: bool,
     pub is_paused: bool,
     /// Why it ends, once one of its channels has. It is over when all have.
@@ -195,6 +204,8 @@ pub(super) struct Session {
     pub late_answers: LateAnswers,
 
     pub sending: Option<Sending>,
+    /// The lengths of the pieces in which the next message was packed, if it was.
+    pub pieces: Vec<usize>,
     /// The endpoint whose id a send waits for.
     pub awaited: Option<u16>,
     /// Names the next message of several frames. UCX has one table of these for all its peers.
@@ -216,6 +227,7 @@ pub(super) struct Session {
     pub messages: Count,
     pub pings: VecDeque<(u32, u64, Then)>,
     pub last_ping: u32,
+    pub hearings: Vec<Hearing>,
 }
 
 impl Session {

@@ -13,7 +13,7 @@ use super::{
     sessions::{Asked, Channel, ChannelKey, Fault, Session, Sessions},
 };
 use crate::{
-    md::{Region, RegionGuard},
+    md::{Region, RegionGuard, Rights},
     message::Message,
 };
 
@@ -75,7 +75,16 @@ impl Sessions {
         (data, placed): (&'a [u8], usize),
         head: &mut Vec<u8>,
     ) -> Result<Option<Delivery<'a>>, Fault> {
+        // If its region has been unmapped, the peer may have meant another that overlaps it.
+        let is_unmapped =
+            |it: &&Writing| it.region.as_deref().is_some_and(|it| RegionGuard::new(it).is_none());
+        let lost = self.channels.get(on).and_then(|it| it.writing.as_ref()).filter(is_unmapped);
+        let found =
+            lost.map(|it| self.find_region(it.address, it.left, Rights::WRITE)).transpose()?;
         let Some(channel) = self.channels.get_mut(on) else { return Ok(None) };
+        if let Some((writing, region)) = channel.writing.as_mut().zip(found) {
+            writing.region = Some(region);
+        }
         let key = channel.session;
         let Some(session) = self.all.get_mut(key) else { return Ok(None) };
         let stored =

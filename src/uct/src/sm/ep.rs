@@ -238,6 +238,7 @@ impl Ep for SmEp {
         // Such a piece stays in the cache, and fits one record.
         Caps {
             is_slow: false,
+            unpacks_pieces: false,
             reach,
             delivery: Delivery::Direct,
             fragment: 16 << 10,

@@ -193,7 +193,8 @@ impl Bootstrap {
     /// One socket serves every interface and both IP versions.
     fn listen(&self) -> Result<(Socket, u16)> {
         let has_ipv6 = self.interfaces.iter().any(|interface| interface.address.is_ipv6());
-        stream::listen_anywhere(has_ipv6, &self.worker.settings)
+        let settings = &self.worker.settings;
+        stream::listen_anywhere(has_ipv6, settings.tcp_port_range.clone(), settings)
             .inspect(|(socket, _)| pulse::start(socket))
     }
 

@@ -2,6 +2,7 @@
 
 use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    ops::RangeInclusive,
     sync::{
         Arc, Mutex, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -61,11 +62,15 @@ pub(super) fn listen(address: SocketAddr, settings: &Settings) -> Result<(Socket
     Ok((socket, bound))
 }
 
-/// A socket that listens on all interfaces, and its port, which `UCX_TCP_PORT_RANGE` allows.
-pub(crate) fn listen_anywhere(has_ipv6: bool, settings: &Settings) -> Result<(Socket, u16)> {
+/// A socket that listens on all interfaces, and its port, which is one of any `ports`.
+pub(crate) fn listen_anywhere(
+    has_ipv6: bool,
+    ports: Option<RangeInclusive<u16>>,
+    settings: &Settings,
+) -> Result<(Socket, u16)> {
     let any: IpAddr =
         if has_ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
-    for port in settings.tcp_port_range.clone().unwrap_or(0..=0) {
+    for port in ports.unwrap_or(0..=0) {
         match listen((any, port).into(), settings) {
             Err(error) if error.status() == Status::BUSY && port != 0 => {}
             result => return result.map(|(socket, address)| (socket, address.port())),
