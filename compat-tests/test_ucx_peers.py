@@ -141,6 +141,7 @@ def test_first_protocols(sides, run_case):
         ("access_outlasts_an_overlapping_region", "tcp"),
         ("endpoints_have_modes_of_their_own", "tcp"),
         ("forced_closes_spare_other_endpoints", "tcp"),
+        ("messages_outlast_the_peers_close", "tcp"),
         ("order_is_kept_when_an_endpoint_comes_late", "late"),
     ],
 )
@@ -176,6 +177,12 @@ def test_lanes_are_chosen_again(sides, net, new_net, run_case, host):
     connect(net, other, 1)
     for _ in range(6):
         run_case(sides, "ucx_peer-server_decides", "client", {}, f"host={host}")
+
+
+def test_one_port_is_enough(ucx, rucx, run_case):
+    """For a worker's address, and for the lanes of its clients."""
+    env = MIXED | {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
+    run_case((ucx, rucx), "ucx_peer-clients_come_at_once", "client_tcp", env)
 
 
 def test_a_busy_server_is_waited_for(rucx, stock, run_case):

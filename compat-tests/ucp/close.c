@@ -269,7 +269,7 @@ static void both_close(uint32_t origin_flags, uint32_t target_flags)
     }
     meet_idle();
     ucs_status_t status = close_side(side, origin ? origin_flags : target_flags);
-    CHECK(status == UCS_OK || status == UCS_ERR_CONNECTION_RESET);
+    CHECKF(status == UCS_OK || status == UCS_ERR_CONNECTION_RESET, "%s", ucs_status_string(status));
     for (size_t i = 0; i < COUNT_OF(sends); i++) {
         OP_WAIT(&sends[i]);
     }

@@ -193,12 +193,13 @@ CASE(server_decides, scripted)
     if (peer.is_parent) peer_exit();
 }
 
+/* `arg` has the buffer for the data, and the op that ends when they are in it. */
 static ucs_status_t on_message(void *arg, const void *header, size_t header_length, void *data,
                                size_t length, const ucp_am_recv_param_t *param)
 {
     void *buffer = ((void **)arg)[0];
     struct op *op = ((void **)arg)[1];
-    CHECK(param->reply_ep == target->ep);
+    CHECK(!(param->recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP) || param->reply_ep == target->ep);
     CHECK_PATTERN(header, header_length, 2);
     if (param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) {
         op_start(op, ucp_am_recv_data_nbx(target->worker, data, buffer, length, op_data_recv(op)));
@@ -408,4 +409,71 @@ CASE(forced_closes_spare_other_endpoints, scripted)
     free(address);
     free(data);
     pair_close();
+}
+
+/* Both sides close their endpoints in order and make new ones, as NIXL does when it loads an agent again. */
+CASE(messages_outlast_the_peers_close, scripted)
+{
+    pair_open(ALL_FEATURES);
+    struct side *side = origin ?: target;
+    size_t length = 200000;
+    void *out = pattern_new(length, 2), *in = zeroed(length);
+    for (int round = 0; round < 3; round++) {
+        struct op op, sync;
+        op_data_recv(&op);
+        void *arg[] = {in, &op};
+        if (target) set_am_handler(target->worker, 0, on_message, arg, UCP_AM_FLAG_WHOLE_MSG);
+        meet();
+        if (origin) {
+            CHECK_OK(WAIT(ucp_am_send_nbx(origin->ep, 0, NULL, 0, out, length, NO_PARAM)));
+            op_start(&sync, ucp_tag_send_sync_nbx(origin->ep, out, 8, 2, op_send(&sync)));
+            CHECK_OK(OP_WAIT(&sync));
+            send_pattern(origin->ep, LARGE, 1);
+            recv_pattern(origin->worker, LARGE, 3);
+        } else {
+            CHECK_OK(OP_WAIT(&op));
+            CHECK_PATTERN(in, length, 2);
+            recv_pattern(target->worker, 8, 2);
+            recv_pattern(target->worker, LARGE, 1);
+            send_pattern(target->ep, LARGE, 3);
+        }
+        meet();
+        CHECK_OK(ep_close(side->ep, 0));
+        meet();
+        side->ep = ep_open_to_peer(side->worker, other, NULL);
+    }
+    free(out);
+    free(in);
+    pair_close();
+}
+
+/* The server has a single port in its range, and packs its address too. */
+CASE(clients_come_at_once, scripted)
+{
+    enum { CLIENTS = 20 };
+    struct peer peer = peer_fork();
+    if (peer.is_parent) setenv("UCX_TCP_PORT_RANGE", "65000", 1);
+    struct node node = node_open(UCP_FEATURE_TAG);
+    struct ep_failure failures[CLIENTS];
+    struct server server;
+    ucp_ep_h eps[CLIENTS];
+    if (peer.is_parent) {
+        free(worker_address(node.worker, NULL));
+        server_open(&server, node.worker, loopback(AF_INET, 0));
+        peer_send(&peer, &server.address, sizeof(server.address));
+        WAIT_UNTIL(server.arrived == CLIENTS);
+    } else {
+        peer_recv(&peer, &server.address, sizeof(server.address));
+    }
+    for (int i = 0; i < CLIENTS; i++) {
+        eps[i] = peer.is_parent ? server_accept(&server, node.worker, &failures[i])
+                                : client_open(node.worker, &server.address, &failures[i]);
+    }
+    for (int i = 0; i < CLIENTS; i++) {
+        peer.is_parent ? recv_pattern(node.worker, 100, i) : send_pattern(eps[i], 100, i);
+    }
+    peer_barrier(&peer);
+    if (peer.is_parent) ucp_listener_destroy(server.listener);
+    node_close(&node);
+    if (peer.is_parent) peer_exit();
 }

@@ -211,8 +211,9 @@ impl Client {
         self,
         [greeting, without_rdma]: [Vec<u8>; 2],
         introduction: Introduction,
-        settings: &Arc<Settings>,
+        worker: &Arc<Worker>,
     ) -> Result<Connection> {
+        let settings = &worker.settings;
         let Self { local, server, from, domains, first } = self;
         let verdict = match first {
             Begun::Rdma(client) => {
@@ -226,12 +227,12 @@ impl Client {
                         let client = begin(Some(local)).or_else(|_| begin(from))?;
                         let is_cut_off = error.status() == Status::ENDPOINT_TIMEOUT;
                         let greeting = if is_cut_off { without_rdma } else { greeting };
-                        return client.finish(&greeting, introduction, settings).await;
+                        return client.finish(&greeting, introduction, worker).await;
                     }
                     verdict => verdict?,
                 }
             }
-            Begun::Tcp(client) => match client.finish(&greeting, introduction, settings).await {
+            Begun::Tcp(client) => match client.finish(&greeting, introduction, worker).await {
                 Err(refusal)
                     if refusal.status() == Status::NOT_CONNECTED && !domains.is_empty() =>
                 {

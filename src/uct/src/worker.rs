@@ -58,6 +58,7 @@ pub struct Worker {
     /// The epoll set on which it then sleeps, for an interface that gets its descriptor late.
     pub sleep_set: OnceLock<Arc<std::os::fd::OwnedFd>>,
     pub pager: Arc<Pager>,
+    pub(crate) entrance: crate::interop::entrance::Entrance,
     mail: Mutex<Vec<Notice>>,
     posted: Condvar,
     /// By the id of the worker that is dialed.
@@ -115,6 +116,7 @@ impl Worker {
             waker: sleeps.then(Waker::new).transpose()?.map(Arc::new),
             sleep_set: OnceLock::new(),
             pager: Arc::default(),
+            entrance: Default::default(),
             mail: Mutex::default(),
             posted: Condvar::new(),
             dialing: Mutex::default(),

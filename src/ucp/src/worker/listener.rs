@@ -216,6 +216,7 @@ impl Worker {
         peer_errors: bool,
     ) -> Result<(LinkKey, [SocketAddr; 2])> {
         let (token, settings) = (host::random_u64()?, self.context.settings.clone());
+        let transport = self.transport.clone();
         let client_id = send_id.then(|| self.client_id.unwrap_or(0));
         let client = cm::Client::begin(server, from, &self.context.resources, &settings)?;
         let [greeting, without_rdma] = client.greetings(|is_offered| {
@@ -227,7 +228,7 @@ impl Worker {
             let dial = client.finish(
                 [greeting, without_rdma],
                 Introduction { peer_errors, client_id },
-                &settings,
+                &transport,
             );
             let result = dial::patiently(settings.connect_timeout, server, dial).await;
             result.map_err(|error| {

@@ -38,7 +38,9 @@ impl Session {
 
 impl Sessions {
     fn tell_sender(&mut self, key: SessionKey, frames: &[u8]) -> Result<(), Fault> {
-        let Some(session) = self.all.get(key) else { return Ok(()) };
+        let Some(session) = self.all.get_mut(key) else { return Ok(()) };
+        // As on UCX, a flush waits for these too. A peer that closes at the same time so finds this side still there.
+        session.messages.begun += u64::from(!frames.is_empty());
         (session.late_answers.bytes < MAX_UNREAD).then_some(()).ok_or(UNREAD)?;
         session
             .sender

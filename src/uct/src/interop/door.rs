@@ -1,32 +1,24 @@
-//! The port at which UCX's workers reach this one, and the way to theirs. It exists only with
+//! The address by which UCX's workers reach this one, and the way to theirs. It exists only with
 //! `RUCX_UCX_PEERS=y`, since those peers prove nothing.
 
 use std::{
     net::SocketAddr,
-    sync::{Arc, Mutex},
+    sync::{Arc, OnceLock},
+    time::Duration,
 };
 
-use rustix::net::getsockname;
+use rustix::net::{getsockname, sockopt::set_socket_linger};
 use ucs::{
     Error, Result, Status,
-    config::AllowList,
-    os::{
-        Socket, host,
-        netif::Interface,
-        service::{Task, lock},
-    },
+    os::{Socket, host, netif::Interface},
 };
 
 use super::{
     address::{Address, Device, Entry, Form, MARK, Network},
-    frame::{Head, kind},
     iface::Arrival,
-    meeting::read_opening,
-    setup::{Opening, event},
+    setup::Opening,
 };
-use crate::{
-    Connection, Notice, Peer, Purpose, Worker, acceptor, cm, md::Md, registry::Resource, tcp,
-};
+use crate::{Connection, Peer, Worker, cm, md::Md, registry::Resource, tcp};
 
 /// An address lists no more devices.
 const MAX_DEVICES: usize = 16;
@@ -36,18 +28,7 @@ pub struct Door {
     /// Has the regions that peers may reach.
     pub(super) md: Arc<Md>,
     interfaces: Arc<[Interface]>,
-    open: Mutex<Option<(Address, Task)>>,
-}
-
-/// Takes in a socket that a UCX worker has dialed.
-async fn greet(worker: Arc<Worker>, socket: Socket) -> Option<()> {
-    let Opening { interface, .. } = read_opening(&socket).await.filter(|it| !it.is_lane)?;
-    // UCX then keeps reading the socket after its endpoint is closed.
-    socket.write_all(&Head::new(kind::CONNECTION).half(event::SHARED).with(&[]), &[]).await.ok()?;
-    let arrival = Arrival::Nameless { socket: tcp::Connection::taken_over(socket), interface };
-    let (peer, connection) = (host::random_u64().ok()?, Connection::Ucx(Box::new(arrival)));
-    worker.post(Notice::Accepted { peer, purpose: Purpose::Shared, connection });
-    Some(())
+    address: OnceLock<Address>,
 }
 
 impl Door {
@@ -57,28 +38,19 @@ impl Door {
             worker: worker.clone(),
             md: md.clone(),
             interfaces,
-            open: Mutex::default(),
+            address: OnceLock::new(),
         })
     }
 
     /// The port listens from the first call on.
     pub(super) fn address(&self) -> Result<Address> {
-        let mut open = lock(&self.open);
-        if let Some((address, _)) = &*open {
+        if let Some(address) = self.address.get() {
             return Ok(address.clone());
         }
-        let (worker, interfaces) = (self.worker.clone(), self.interfaces.clone());
-        let mut address =
-            Address { uuid: Some(worker.identity.id), claims_writes: true, ..Address::default() };
-        if interfaces.is_empty() {
-            return Ok(address);
-        }
-        let has_ipv6 = interfaces.iter().any(|it| it.address.is_ipv6());
-        let (socket, port) = tcp::stream::listen_anywhere(
-            has_ipv6,
-            worker.settings.tcp_port_range.clone(),
-            &worker.settings,
-        )?;
+        let (uuid, interfaces) = (Some(self.worker.identity.id), &self.interfaces);
+        let mut address = Address { uuid, claims_writes: true, ..Address::default() };
+        let port = interfaces.first().and_then(|it| self.worker.entrance.port_at(it.address));
+        let Some(port) = port.transpose()? else { return Ok(address) };
         let entry = |it: &Interface| {
             let megabits = if it.address.is_loopback() { 100_000 } else { it.speed() };
             Entry { device: Device::own(it.address), port, lanes: Vec::new(), megabits }
@@ -86,15 +58,7 @@ impl Door {
         address.entries = interfaces.iter().map(entry).collect();
         address.entries.sort_by_key(|it| std::cmp::Reverse(it.megabits));
         address.entries.truncate(MAX_DEVICES);
-        let task = acceptor::serve(socket, move |socket, _| {
-            let is_allowed = worker.settings.net_devices == AllowList::All
-                || local(&socket).is_ok_and(|own| {
-                    interfaces.iter().any(|it| it.address == own.ip().to_canonical())
-                });
-            let greeting = is_allowed.then(|| greet(worker.clone(), socket));
-            async move { greeting?.await }
-        })?;
-        Ok(open.insert((address, task)).0.clone())
+        Ok(self.address.get_or_init(|| address).clone())
     }
 
     /// An address that UCX reads, followed by `native`, which it never gets to.
@@ -157,6 +121,8 @@ impl Door {
     async fn open_socket(&self, route: SocketAddr, port: u16) -> Result<Socket> {
         let socket = tcp::stream::socket(route, &self.worker.settings)?;
         tcp::stream::connect(&socket, route, self.worker.settings.connect_timeout).await?;
+        // A reset leaves nothing on UCX's port that would keep it from binding that again.
+        _ = set_socket_linger(&socket, Some(Duration::ZERO));
         // UCX would merge it with a socket of its own that has the same count. None gets this high.
         let name = host::random_u64()? >> 2 | 1 << 62;
         let opening =

@@ -10,7 +10,6 @@ use std::{
     pin::pin,
     sync::Arc,
     task::Poll,
-    time::Duration,
 };
 
 use rustix::{
@@ -20,30 +19,30 @@ use rustix::{
 };
 use ucs::{
     Error, Result, Status,
-    config::Settings,
-    os::{Socket, host, service},
+    os::{
+        Socket, host,
+        service::{self, Task},
+    },
     wire::digest,
 };
 
 use super::{
     address::{Address, Device, Entry, Lane},
     answers::pong,
+    entrance::{self, MAX_LANES, Ticket},
     frame::{Frame, PREFIX},
     iface::Arrival,
     pairing::endpoint_id,
     setup::{Card, Opening, Wireup, step},
 };
-use crate::{Connection, tcp};
+use crate::{Connection, Worker, acceptor, tcp};
 
 /// Each message on the listener's socket starts with a length of 8 bytes, a status, and 7 unused bytes.
 pub(crate) const HEADER: usize = 16;
 const MAX_CARD: usize = 4096;
 const MAX_WIREUP: usize = 64 << 10;
-const MAX_LANES: usize = 8;
 /// Lower than any port of UCX's, which therefore waits to be dialed if the IP addresses are equal.
 const NO_PORT: u16 = 1;
-/// How long a socket that has come to a lane's port may take to say what it is for.
-const OPENING_TIME: Duration = Duration::from_secs(2);
 
 /// What a client tells a server of UCX's.
 #[derive(Clone, Copy, Default)]
@@ -74,14 +73,6 @@ async fn read_card(socket: &Socket, header: [u8; HEADER]) -> Result<Card> {
     let mut body = vec![0; length];
     socket.read_exact(&mut body).await.map_err(gone)?;
     Card::decode(&body).ok_or_else(unintelligible)
-}
-
-pub(super) async fn read_opening(socket: &Socket) -> Option<Opening> {
-    let mut start = [0; Opening::START];
-    socket.read_exact(&mut start).await.ok()?;
-    let mut body = vec![0; Opening::length(&start)?];
-    socket.read_exact(&mut body).await.ok()?;
-    Opening::decode(&body)
 }
 
 /// The next wire-up message on a lane, which must be of one of these steps.
@@ -133,11 +124,11 @@ struct Joined {
 
 /// This side of the wire-up.
 pub(crate) struct Side {
-    settings: Arc<Settings>,
+    worker: Arc<Worker>,
     ip: IpAddr,
     peer_ip: IpAddr,
-    /// Where UCX dials its lanes. It is open only during the wire-up, and only if that may be needed.
-    listener: Option<(Socket, u16)>,
+    /// The port to which UCX dials its lanes, once that may be needed, and the task of one that is not the worker's.
+    listener: Option<(u16, Ticket, Option<Task>)>,
     /// Only the peer is told it, and each lane that it dials has to show it.
     key: u64,
     error_mode: u8,
@@ -149,36 +140,43 @@ pub(crate) struct Side {
 }
 
 impl Side {
-    fn new(
-        [local, remote]: [SocketAddr; 2],
-        error_mode: u8,
-        settings: &Arc<Settings>,
-    ) -> Result<Self> {
+    fn new([local, remote]: [SocketAddr; 2], error_mode: u8, worker: &Arc<Worker>) -> Result<Self> {
         Ok(Self {
-            settings: settings.clone(),
+            worker: worker.clone(),
             ip: local.ip().to_canonical(),
             peer_ip: remote.ip().to_canonical(),
             listener: None,
             key: host::random_u64()? | 1,
             error_mode,
-            claims_writes: settings.ucx_peers,
+            claims_writes: worker.settings.ucx_peers,
             lanes: Vec::new(),
             spares: Vec::new(),
         })
     }
 
-    /// With `in_range`, on a port of `UCX_TCP_PORT_RANGE`.
-    fn listen(&mut self, in_range: bool) -> Result<()> {
-        if self.listener.is_none() {
-            let ports = self.settings.tcp_port_range.clone().filter(|_| in_range);
-            self.listener =
-                Some(tcp::stream::listen_anywhere(self.ip.is_ipv6(), ports, &self.settings)?);
+    /// Unless UCX `is_likely`, the port is a passing one outside `UCX_TCP_PORT_RANGE`. A job that has no
+    /// such peer so keeps no port open for one, and has all of the range for its workers.
+    fn listen(&mut self, is_likely: bool) -> Result<()> {
+        if self.listener.is_some() {
+            return Ok(());
         }
+        let (worker, settings) = (self.worker.clone(), &self.worker.settings);
+        let (port, task) = match is_likely.then(|| worker.entrance.port_at(self.ip)).flatten() {
+            Some(port) => (port?, None),
+            None => {
+                let ports = settings.tcp_port_range.clone().filter(|_| is_likely);
+                let (socket, port) =
+                    tcp::stream::listen_anywhere(self.ip.is_ipv6(), ports, settings)?;
+                let admit = move |socket, pass| entrance::admit(worker.clone(), socket, pass);
+                (port, Some(acceptor::serve(socket, admit)?))
+            }
+        };
+        self.listener = Some((port, Ticket::new(&self.worker, self.key), task));
         Ok(())
     }
 
     fn port(&self) -> u16 {
-        self.listener.as_ref().map_or(NO_PORT, |(_, port)| *port)
+        self.listener.as_ref().map_or(NO_PORT, |(port, ..)| *port)
     }
 
     fn address(&self, device: Device, lanes: impl IntoIterator<Item = u8>) -> Address {
@@ -240,21 +238,18 @@ impl Side {
 
     async fn connect(&self, (far, key): (SocketAddr, u64)) -> Result<Joined> {
         let interface = SocketAddr::new(self.ip, self.port());
-        let Some((listener, _)) = self.listener.as_ref().filter(|_| interface > far) else {
-            let socket = tcp::stream::socket(far, &self.settings)?;
-            tcp::stream::connect(&socket, far, self.settings.connect_timeout).await?;
-            write(&socket, &Opening { is_lane: true, name: key, interface }.encode()).await?;
-            return Ok(Joined { socket, far: (far, key), is_accepted: false });
-        };
-        loop {
-            let accept = service::when_ready(listener, EventFlags::IN, || listener.try_accept());
-            let socket = accept.await.map_err(gone)?;
-            let opening = service::timeout(OPENING_TIME, read_opening(&socket)).await.flatten();
-            if opening.is_some_and(|it| it.is_lane && it.name == self.key) {
-                return Ok(Joined { socket, far: (far, key), is_accepted: true });
-            }
-            service::next_turn().await;
+        if let Some((_, ticket, _)) = self.listener.as_ref().filter(|_| interface > far) {
+            return Ok(Joined {
+                socket: ticket.next_lane().await,
+                far: (far, key),
+                is_accepted: true,
+            });
         }
+        let settings = &self.worker.settings;
+        let socket = tcp::stream::socket(far, settings)?;
+        tcp::stream::connect(&socket, far, settings.connect_timeout).await?;
+        write(&socket, &Opening { is_lane: true, name: key, interface }.encode()).await?;
+        Ok(Joined { socket, far: (far, key), is_accepted: false })
     }
 
     fn finish(self, control: Socket, endpoint: u64) -> Connection {
@@ -271,12 +266,11 @@ impl Side {
     pub fn of_client(
         sockets: [SocketAddr; 2],
         introduction: Introduction,
-        settings: &Arc<Settings>,
+        worker: &Arc<Worker>,
     ) -> Result<(Self, Vec<u8>)> {
-        let mut side = Self::new(sockets, introduction.peer_errors.into(), settings)?;
-        // A job that expects no UCX may need every port of its range for its workers.
+        let mut side = Self::new(sockets, introduction.peer_errors.into(), worker)?;
         if side.ip > side.peer_ip
-            && let Err(error) = side.listen(settings.ucx_peers)
+            && let Err(error) = side.listen(worker.settings.ucx_peers)
         {
             ucs::diag!("a server of UCX's could not answer: {error}");
         }
@@ -291,7 +285,7 @@ impl Side {
         let steps = async {
             self.join(&card.address, 1).await?;
             write(&control, &header(0, Status::OK)).await?;
-            if !card.chooses_again(&self.settings) {
+            if !card.chooses_again(&self.worker.settings) {
                 return Ok(());
             }
             let offer = expect(&self.lanes[0].socket, &[step::OFFER]).await?;
@@ -316,17 +310,13 @@ impl Side {
 pub(crate) struct Request {
     control: Option<Socket>,
     card: Card,
-    settings: Arc<Settings>,
+    worker: Arc<Worker>,
 }
 
 impl Request {
-    pub async fn read(
-        socket: Socket,
-        header: [u8; HEADER],
-        settings: Arc<Settings>,
-    ) -> Option<Self> {
+    pub async fn read(socket: Socket, header: [u8; HEADER], worker: Arc<Worker>) -> Option<Self> {
         let card = read_card(&socket, header).await.ok()?;
-        Some(Self { control: Some(socket), card, settings })
+        Some(Self { control: Some(socket), card, worker })
     }
 
     pub fn client_id(&self) -> Option<u64> {
@@ -334,7 +324,7 @@ impl Request {
     }
 
     pub async fn accept(mut self, sockets: [SocketAddr; 2]) -> Result<Connection> {
-        let mut side = Side::new(sockets, self.card.error_mode, &self.settings)?;
+        let mut side = Side::new(sockets, self.card.error_mode, &self.worker)?;
         // A client on UCX 1.13 begins large sends before it has the server's address, and aborts if that
         // leaves it no lane for writes.
         side.claims_writes |= self.card.may_be_old();
@@ -346,7 +336,7 @@ impl Request {
         control.read_exact(&mut [0; HEADER]).await.map_err(gone)?;
         let steps = async {
             side.join(&card.address, 1).await?;
-            if !card.chooses_again(&side.settings) {
+            if !card.chooses_again(&side.worker.settings) {
                 return Ok(());
             }
             let offer = side.wireup(step::OFFER, card.endpoint, []);

@@ -8,7 +8,8 @@
 //! |---|---|
 //! | `address`, `key`, `frame`, `setup` | The formats, with no I/O |
 //! | `meeting` | Wire-up of a client and a server, on the service thread |
-//! | `door` | The port behind a worker's address, and dialing a UCX worker |
+//! | `door` | A worker's address for UCX, and dialing a UCX worker |
+//! | `entrance` | The sockets that UCX dials |
 //! | `sessions`, `pairing` | Which sockets lead to each peer, and what is known of its endpoints |
 //! | `reader`, `inbound`, `writes`, `letters` | From sockets to frames, to messages, and to their order |
 //! | `outbound`, `answers`, `flush`, `sender` | From messages to frames, and to a socket |
@@ -17,6 +18,7 @@
 mod address;
 mod answers;
 mod door;
+pub(crate) mod entrance;
 mod ep;
 mod flush;
 mod frame;

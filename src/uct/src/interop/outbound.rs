@@ -9,6 +9,7 @@ use super::{
     flush::Then,
     frame::{ATOMIC_OPS, Active, Head, PING, kind},
     pairing::HIDDEN,
+    sender::names_pair,
     sessions::{Announced, Asked, Fault, Session, SessionKey, Sessions},
 };
 use crate::{
@@ -324,7 +325,7 @@ impl Sessions {
                 let number = endpoint_for(message, payload.remaining() <= fragment)?;
                 let found = match number {
                     None => Some((HIDDEN, 0)),
-                    Some(HIDDEN) => self.usual_endpoint(key, message)?,
+                    Some(HIDDEN) if names_pair(message) => self.usual_endpoint(key, message)?,
                     Some(number) => self.resolve(key, number)?.map(|id| (number, id)),
                 };
                 let Some(((number, endpoint), session)) = found.zip(self.all.get_mut(key)) else {

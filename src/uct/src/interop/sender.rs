@@ -14,6 +14,16 @@ use crate::{Ep, message::Message};
 /// A peer to which the messages never pause is left alone after so many tries.
 const MOST_MOVES: u8 = 64;
 
+/// Whether a message may name the pair of its endpoint, as it would on UCX. UCX drops what is sent to one
+/// that its user has closed, so all that it might send with no endpoint goes to the hidden one.
+pub(super) fn names_pair(message: Message) -> bool {
+    matches!(message, Message::TagSync { .. }) || is_access(message)
+}
+
+fn is_access(message: Message) -> bool {
+    matches!(message, Message::Put { .. } | Message::Get { .. } | Message::Atomic { .. })
+}
+
 impl Session {
     pub fn has_accesses(&self) -> bool {
         self.reads.ended < self.reads.begun || self.writes.ended < self.writes.begun
@@ -61,8 +71,7 @@ impl Sessions {
         message: Message,
     ) -> Result<Option<(u16, u64)>, Fault> {
         let Some(session) = self.all.get(key) else { return Ok(None) };
-        let is_access =
-            matches!(message, Message::Put { .. } | Message::Get { .. } | Message::Atomic { .. });
+        let is_access = is_access(message);
         // Answers keep their order only on one endpoint.
         if is_access && session.has_accesses() && session.usual.is_some() {
             return Ok(session.usual);

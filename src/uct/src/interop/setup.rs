@@ -33,6 +33,8 @@ pub(super) struct Opening {
 }
 
 impl Opening {
+    /// No handshake of rucx's starts so.
+    pub const FIRST_BYTE: u8 = MAGIC.to_le_bytes()[0];
     /// The bytes up to the frame's body.
     pub const START: usize = 13;
 

@@ -53,7 +53,7 @@ pub fn listen(
         async move {
             worker.post(Notice::ConnRequest {
                 cookie,
-                request: Request::read(socket, worker.settings.clone()).await?,
+                request: Request::read(socket, worker.clone()).await?,
             });
             Some(())
         }
@@ -67,14 +67,14 @@ pub struct Request {
 }
 
 impl Request {
-    async fn read(socket: Socket, settings: Arc<Settings>) -> Option<cm::Request> {
+    async fn read(socket: Socket, worker: Arc<Worker>) -> Option<cm::Request> {
         let mut header = [0; HEADER];
         socket.read_exact(&mut header).await.ok()?;
         let local = getsockname(&socket).ok()?.try_into().ok()?;
         let remote = getpeername(&socket).ok()??.try_into().ok()?;
         let Some(rest) = header[UNUSED..].strip_prefix(&MAGIC) else {
             pulse::stop(&socket);
-            let way = cm::Way::Ucx(meeting::Request::read(socket, header, settings).await?.into());
+            let way = cm::Way::Ucx(meeting::Request::read(socket, header, worker).await?.into());
             return Some(cm::Request { local, remote, greeting: Vec::new(), way });
         };
         let &[VERSION, low, high] = rest else { return None };
@@ -150,14 +150,15 @@ impl Client {
         self,
         greeting: &[u8],
         introduction: Introduction,
-        settings: &Arc<Settings>,
+        worker: &Arc<Worker>,
     ) -> Result<crate::Connection> {
+        let settings = &worker.settings;
         let Self { socket, begun, local, server } = self;
         begun.map_err(|error| Error::os("connecting", error))?;
         stream::connect(&socket, server, settings.connect_timeout).await?;
         let reached = getpeername(&socket).ok().flatten().and_then(|it| it.try_into().ok());
         let (side, card) =
-            meeting::Side::of_client([local, reached.unwrap_or(server)], introduction, settings)?;
+            meeting::Side::of_client([local, reached.unwrap_or(server)], introduction, worker)?;
         let header = meeting::header(card.len() + greeting.len(), Status::OK);
         let length = (greeting.len() as u16).to_le_bytes();
         _ = socket

@@ -22,6 +22,7 @@ pub(crate) mod stream;
 pub use bell::Bell;
 pub use ep::TcpEp;
 pub use iface::TcpIface;
+pub(crate) use port::TcpPort;
 pub(crate) use port::{Bootstrap, open};
 pub use stream::Connection;
 

@@ -31,6 +31,7 @@ use super::{
 use crate::{
     Ifaces, Notice, Peer, Port, Purpose, Worker, acceptor,
     handshake::{self, Hello, Verified},
+    interop::entrance,
     registry::{Device, Tl},
 };
 
@@ -59,14 +60,16 @@ struct Path {
     limit: Duration,
 }
 
-struct TcpPort(Bootstrap);
+pub(crate) struct TcpPort(Bootstrap);
 
 pub(crate) fn open(ifaces: &mut Ifaces, devices: &[Device]) -> Result<()> {
     let interfaces = devices.iter().filter_map(|device| match device {
         Device::Net(interface) => Some(interface.clone()),
         _ => None,
     });
-    ifaces.ports.push(Arc::new(TcpPort(Bootstrap::new(&ifaces.worker, interfaces.collect()))));
+    let port = Arc::new(TcpPort(Bootstrap::new(&ifaces.worker, interfaces.collect())));
+    _ = ifaces.worker.entrance.port.set(Arc::downgrade(&port));
+    ifaces.ports.push(port);
     Ok(())
 }
 
@@ -115,21 +118,26 @@ impl Bootstrap {
         let (socket, port) = self.listen()?;
         let (interfaces, is_open) =
             (self.interfaces.clone(), self.worker.settings.net_devices == AllowList::All);
-        let (identity, pager, bells) =
-            (self.worker.identity, self.worker.pager.clone(), Bells::default());
+        let (worker, bells) = (self.worker.clone(), Bells::default());
         let task = acceptor::serve(socket, move |socket, pass| {
             let own = getsockname(&socket).ok().and_then(|own| SocketAddr::try_from(own).ok());
             let is_own = |interface: &Interface| {
                 own.is_some_and(|own| own.ip().to_canonical() == interface.address)
             };
             let is_allowed = is_open || interfaces.iter().any(is_own);
-            let (greet, pager, bells) = (greet.clone(), pager.clone(), bells.clone());
+            let (greet, worker, bells) = (greet.clone(), worker.clone(), bells.clone());
             async move {
                 is_allowed.then_some(())?;
-                let hello = handshake::answer(&socket, identity).await?;
+                if entrance::is_expected(&worker, &socket).await {
+                    pulse::stop(&socket);
+                    return entrance::admit(worker, socket, pass).await;
+                }
+                let hello = handshake::answer(&socket, worker.identity).await?;
                 pass.grant();
                 match hello {
-                    Hello { purpose: Purpose::Bell, .. } => bells.accept(socket, pager).await,
+                    Hello { purpose: Purpose::Bell, .. } => {
+                        bells.accept(socket, worker.pager.clone()).await
+                    }
                     hello => greet(socket, hello).await,
                 }
             }
@@ -290,6 +298,15 @@ fn summary(failures: &[(SocketAddr, Error)]) -> Error {
     status
         .unwrap_or(Status::UNREACHABLE)
         .because(format_args!("{}{more} ({advice})", shown.join(", ")))
+}
+
+impl TcpPort {
+    /// Its number, once it listens. `None` if none of its interfaces has this address.
+    pub fn number_at(&self, ip: IpAddr) -> Option<Result<u16>> {
+        let number =
+            |address: Vec<u8>| TcpAddress::decode(&address).expect("it was just encoded").port;
+        self.0.interfaces.iter().any(|it| it.address == ip).then(|| self.address().map(number))
+    }
 }
 
 impl Port for TcpPort {
