@@ -269,7 +269,9 @@ static void both_close(uint32_t origin_flags, uint32_t target_flags)
     }
     meet_idle();
     ucs_status_t status = close_side(side, origin ? origin_flags : target_flags);
-    CHECKF(status == UCS_OK || status == UCS_ERR_CONNECTION_RESET, "%s", ucs_status_string(status));
+    /* Stock UCX calls it a timeout if its flush is what finds the connection reset. */
+    CHECK(status == UCS_OK || status == UCS_ERR_CONNECTION_RESET ||
+          (status == UCS_ERR_ENDPOINT_TIMEOUT && !is_rucx()));
     for (size_t i = 0; i < COUNT_OF(sends); i++) {
         OP_WAIT(&sends[i]);
     }
