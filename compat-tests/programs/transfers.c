@@ -243,7 +243,8 @@ void start_operation(const struct op *op)
     }
     FOR_EACH_REQUEST (request, op) {
         request_start(request, call(request), step->flags);
-        if (step->flags & COPY_HEADER) {
+        /* UCX 1.13 does not know the flag. */
+        if (step->flags & COPY_HEADER && !is_old_ucx()) {
             buffer_spoil(&request->header);
         }
         /* Nothing else would look at the status of a call that is never waited for. */

@@ -63,10 +63,15 @@ const char *mapped_library(void);
 /* Whether all processes of the case run on rucx. */
 bool is_rucx(void);
 
+static inline bool is_old_ucx(void)
+{
+    return !strncmp(ucp_get_version_string(), "1.13.", 5);
+}
+
 /* UCX 1.13 tells nothing of a tagged receive that ends within its call, and this flag rules those out. */
 static inline uint32_t flag_for_receive_info(void)
 {
-    return strncmp(ucp_get_version_string(), "1.13.", 5) ? 0 : UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+    return is_old_ucx() ? UCP_OP_ATTR_FLAG_NO_IMM_CMPL : 0;
 }
 
 /* For the functions that a program gives the library. Fails on the thread that rucx starts. */

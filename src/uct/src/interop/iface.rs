@@ -7,9 +7,8 @@ use ucs::{Key, Result, Status};
 use super::{
     Door,
     ep::UcxEp,
-    pairing::HIDDEN,
     reader::Reader,
-    sessions::{Session, Sessions, Use, Who},
+    sessions::{Session, Use, Who},
 };
 use crate::{
     Connection, Destinations, Event, Iface, Ifaces, Worker,
@@ -96,7 +95,6 @@ impl Iface for UcxIface {
             }
             Arrival::Named(key) => (Key::from_bits(key), Vec::new()),
         };
-        let is_inviting = sockets.iter().any(|(_, used_for)| *used_for == Use::Invitation);
         let is_new = |it: &mut Session| *it.cookie.get_or_insert(cookie) == cookie;
         if !sessions.borrow_mut().all.get_mut(key).is_some_and(is_new) {
             return Err(Status::CONNECTION_RESET.because("its earlier connection is just ending"));
@@ -105,16 +103,10 @@ impl Iface for UcxIface {
         for (socket, used_for) in sockets {
             reader.add(key, socket, (used_for, interface))?;
         }
-        let introduce = |sessions: &mut Sessions| {
-            sessions.list(key);
-            if is_inviting {
-                sessions.resolve(key, HIDDEN)?;
-            }
-            sessions.write_staged();
-            sessions.claim(key, claimed.into_iter(), Key::NONE)
-        };
-        let introduced = introduce(&mut sessions.borrow_mut());
-        introduced.map(|()| ep).map_err(|fault| Status::UNREACHABLE.because(fault))
+        sessions.borrow_mut().list(key);
+        let claimed = sessions.borrow_mut().claim(key, claimed.into_iter(), Key::NONE);
+        claimed.map_err(|fault| Status::UNREACHABLE.because(fault))?;
+        Ok(ep)
     }
 
     fn has_peers(&self) -> bool {

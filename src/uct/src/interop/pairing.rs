@@ -97,15 +97,7 @@ impl Sessions {
             session.messages.begun += u64::from(wireup.step == step::REQUEST);
         }
         self.assign(channel, number)?;
-        let first = self
-            .all
-            .get(key)
-            .and_then(|it| it.channels.first().copied())
-            .filter(|_| number == HIDDEN);
-        let is_invitation = |it: &Channel| it.used_for == Use::Invitation;
-        if let Some(first) = first.filter(|it| self.channels.get(*it).is_some_and(is_invitation)) {
-            self.close_channel(first);
-        }
+        self.end_invitation(key);
         match wireup.step {
             step::REQUEST => self.send_wireup(key, step::REPLY, number, id),
             step::REPLY_ON_NEW_LANE => self.send_wireup(key, step::ACKNOWLEDGEMENT, number, id),
@@ -203,7 +195,18 @@ impl Sessions {
             self.add(key, other).or(Err("keepalive cannot be started"))?;
             self.due.extend([from, key]);
         }
+        self.end_invitation(key);
         Ok(())
+    }
+
+    /// Closes the socket that this side has dialed, once UCX has dialed too and owes no reply to it.
+    fn end_invitation(&mut self, key: SessionKey) {
+        let session =
+            self.all.get(key).filter(|it| it.sender.is_some() && it.awaited != Some(HIDDEN));
+        let first = session.and_then(|it| self.channels.get(*it.channels.first()?));
+        if let Some(invitation) = first.filter(|it| it.used_for == Use::Invitation) {
+            self.close_channel(invitation.key);
+        }
     }
 
     fn is_open(&self, channel: ChannelKey) -> bool {
