@@ -4,10 +4,9 @@
 use std::{
     net::SocketAddr,
     sync::{Arc, OnceLock},
-    time::Duration,
 };
 
-use rustix::net::{getsockname, sockopt::set_socket_linger};
+use rustix::net::getsockname;
 use ucs::{
     Error, Result, Status,
     os::{Socket, host, netif::Interface},
@@ -121,8 +120,6 @@ impl Door {
     async fn open_socket(&self, route: SocketAddr, port: u16) -> Result<Socket> {
         let socket = tcp::stream::socket(route, &self.worker.settings)?;
         tcp::stream::connect(&socket, route, self.worker.settings.connect_timeout).await?;
-        // A reset leaves nothing on UCX's port that would keep it from binding that again.
-        _ = set_socket_linger(&socket, Some(Duration::ZERO));
         // UCX would merge it with a socket of its own that has the same count. None gets this high.
         let name = host::random_u64()? >> 2 | 1 << 62;
         let opening =

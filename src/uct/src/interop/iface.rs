@@ -90,8 +90,8 @@ impl Iface for UcxIface {
             Arrival::Dialed { socket, peer, interfaces } => {
                 claimed = interfaces;
                 let known = sessions.borrow().by_peer.get(&peer).copied();
-                let invite = || (open(Who::Worker(peer)), vec![(socket, Use::Invitation)]);
-                known.map_or_else(invite, |key| (key, Vec::new()))
+                let new = || (open(Who::Worker(peer)), vec![(socket, Use::Dialed)]);
+                known.map_or_else(new, |key| (key, Vec::new()))
             }
             Arrival::Named(key) => (Key::from_bits(key), Vec::new()),
         };

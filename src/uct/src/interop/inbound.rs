@@ -216,8 +216,10 @@ impl Sessions {
         let key = channel.session;
         let Some(session) = self.all.get_mut(key) else { return Ok(None) };
         (session.writers.len() < MAX_ASKED).then_some(()).ok_or(UNREAD)?;
-        if frame.origin().is_some() {
-            channel.is_the_users = true;
+        channel.is_the_users |= frame.origin().is_some();
+        let is_reply =
+            matches!(frame, Frame::Data { is_get: true, .. } | Frame::AtomicReply { .. });
+        if is_reply || frame.origin().is_some() {
             session.better = Some(on).filter(|_| session.sender != Some(on));
         }
         let is_empty =

@@ -254,13 +254,12 @@ impl Sessions {
         payload: &mut impl Gather,
     ) -> Result<Sent, Fault> {
         let Some(session) = self.all.get_mut(key) else { return Ok(Sent::Blocked) };
-        let Some(sender) = session.sender else { return self.invite(key, message) };
-        // UCX 1.13 aborts if its worker ends before the hidden endpoint has replied.
-        let is_inviting = session.awaited == Some(HIDDEN);
-        if session.end.is_some()
-            || is_inviting
-            || !self.channels.get(sender).is_some_and(|it| it.ep.has_room())
-        {
+        // These have no frames, and must not make the flush of an unused endpoint wait for the peer.
+        if let Message::Watch {} | Message::Bye { .. } | Message::Leave {} = message {
+            return Ok(Sent::Done);
+        }
+        let sender = session.sender.unwrap_or(Key::NONE);
+        if session.end.is_some() || !self.channels.get(sender).is_some_and(|it| it.ep.has_room()) {
             return Ok(Sent::Blocked);
         }
         match message {
@@ -292,16 +291,6 @@ impl Sessions {
         }
         let is_staged = self.channels.get(sender).is_some_and(|it| it.ep.unwritten() > 0);
         Ok(if is_staged { Sent::Staged } else { Sent::Done })
-    }
-
-    /// Has UCX dial back, but only for a message that it is to get. UCX 1.13 aborts if this process
-    /// ends meanwhile, as one may whose endpoint stays unused.
-    #[cold]
-    fn invite(&mut self, key: SessionKey, message: Message) -> Result<Sent, Fault> {
-        if let Message::Watch {} | Message::Bye { .. } | Message::Leave {} = message {
-            return Ok(Sent::Done);
-        }
-        self.resolve(key, HIDDEN).map(|_| Sent::Blocked)
     }
 
     /// Sends the whole answer to a get while its frame is being read, if no earlier one waits.

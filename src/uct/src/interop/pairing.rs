@@ -55,7 +55,7 @@ impl Sessions {
         to: u64,
     ) -> Result<(), Fault> {
         let Some(session) = self.all.get(key) else { return Ok(()) };
-        let channel = session.sender.or(session.channels.first().copied()).unwrap_or(Key::NONE);
+        let channel = session.sender.unwrap_or(Key::NONE);
         self.tell(channel, &self.wireup(key, step, number, to)?)
     }
 
@@ -97,7 +97,6 @@ impl Sessions {
             session.messages.begun += u64::from(wireup.step == step::REQUEST);
         }
         self.assign(channel, number)?;
-        self.end_invitation(key);
         match wireup.step {
             step::REQUEST => self.send_wireup(key, step::REPLY, number, id),
             step::REPLY_ON_NEW_LANE => self.send_wireup(key, step::ACKNOWLEDGEMENT, number, id),
@@ -195,31 +194,28 @@ impl Sessions {
             self.add(key, other).or(Err("keepalive cannot be started"))?;
             self.due.extend([from, key]);
         }
-        self.end_invitation(key);
         Ok(())
-    }
-
-    /// Closes the socket that this side has dialed, once UCX has dialed too and owes no reply to it.
-    fn end_invitation(&mut self, key: SessionKey) {
-        let session =
-            self.all.get(key).filter(|it| it.sender.is_some() && it.awaited != Some(HIDDEN));
-        let first = session.and_then(|it| self.channels.get(*it.channels.first()?));
-        if let Some(invitation) = first.filter(|it| it.used_for == Use::Invitation) {
-            self.close_channel(invitation.key);
-        }
     }
 
     fn is_open(&self, channel: ChannelKey) -> bool {
         self.channels.get(channel).is_some_and(|it| !it.ep.has_peer_hung_up())
     }
 
-    /// A channel has had its first frame, and moves to the session of its worker if that is known.
+    /// A channel has had its first frame, and moves to the session of its worker if that is known. One that
+    /// this side has dialed becomes the sender, unless UCX's has come first.
     #[cold]
     pub fn recognize(&mut self, channel: ChannelKey) -> Result<(), Fault> {
-        let Some(Channel { has_spoken, interface, .. }) = self.channels.get_mut(channel) else {
+        let Some(Channel { has_spoken, interface, used_for, session, .. }) =
+            self.channels.get_mut(channel)
+        else {
             return Ok(());
         };
         *has_spoken = true;
+        let session = self.all.get_mut(*session).filter(|_| *used_for == Use::Dialed);
+        if session.is_some_and(|it| *it.sender.get_or_insert(channel) != channel) {
+            self.close_channel(channel);
+            return Ok(());
+        }
         let Some(interface) = *interface else { return Ok(()) };
         let is_alive = |it: &Session| {
             it.end.is_none() && it.channels.first().is_some_and(|it| self.is_open(*it))

@@ -7,7 +7,7 @@
 use super::{
     flush::Then,
     pairing::HIDDEN,
-    sessions::{Channel, Fault, Session, SessionKey, Sessions},
+    sessions::{Channel, Fault, Session, SessionKey, Sessions, Use},
 };
 use crate::{Ep, message::Message};
 
@@ -57,7 +57,7 @@ impl Sessions {
         let new = session.better.filter(|it| self.channels.get(*it).is_some());
         if let Some((old, new)) = old.zip(new) {
             (session.sender, session.better, session.moves) = (Some(new), None, 0);
-            if old.is_finished {
+            if old.is_finished || old.used_for == Use::Dialed {
                 self.close_channel(old.key);
             }
         }

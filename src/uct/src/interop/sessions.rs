@@ -42,8 +42,8 @@ pub(super) enum Use {
     Control,
     /// One that UCX may close at any time.
     Spare,
-    /// The one that this side has dialed, in order to have UCX dial back.
-    Invitation,
+    /// The one that this side has dialed. It is the sender from UCX's answer on, until there is a better one.
+    Dialed,
 }
 
 pub(super) struct Channel {
@@ -350,6 +350,10 @@ impl Sessions {
     /// has been given the start of one.
     pub fn close_channel(&mut self, channel: ChannelKey) {
         let Some(mut closed) = self.take_channel(channel) else { return };
+        if closed.used_for == Use::Dialed {
+            // An orderly close could leave UCX's port in TIME-WAIT, and UCX unable to bind it again.
+            closed.ep.reset_on_close();
+        }
         let Some(session) = self.all.get_mut(closed.session) else { return };
         session.channels.retain(|other| *other != channel);
         session.salvage(&mut closed);

@@ -13,7 +13,7 @@ use std::{
 
 use rustix::{
     event::{PollFd, PollFlags, Timespec, epoll::EventFlags, poll},
-    net::{Shutdown, shutdown},
+    net::{Shutdown, shutdown, sockopt::set_socket_linger},
 };
 use ucs::{
     Key, Result,
@@ -161,6 +161,10 @@ impl TcpEp {
     pub(crate) fn has_peer_hung_up(&self) -> bool {
         let mut events = [PollFd::new(&self.connection.socket, PollFlags::RDHUP)];
         poll(&mut events, Some(&Timespec::default())) == Ok(1)
+    }
+
+    pub(crate) fn reset_on_close(&self) {
+        _ = set_socket_linger(&self.connection.socket, Some(Duration::ZERO));
     }
 
     pub(crate) fn unwritten(&self) -> usize {
