@@ -99,9 +99,10 @@ impl Waits {
 
 impl Link {
     /// Whether its peer cannot rouse this worker, since a client and its server have no address of each
-    /// other's. The service thread then watches the socket itself while the user is away.
+    /// other's, or since it runs UCX. The service thread then watches the socket itself while the user is away.
     pub(super) fn is_deaf(&self) -> bool {
-        self.is_private() && self.delivery() == Some(Delivery::Kernel)
+        let is_mute = self.lane.iter().any(|it| it.caps.rousing == Rousing::Impossible);
+        (self.is_private() || is_mute) && self.delivery() == Some(Delivery::Kernel)
     }
 
     /// Gives how long the peer has been silent, if it is waited for. The first call finds it at zero.
