@@ -64,6 +64,35 @@ def test_ranks_on_both_libraries(compile_c, oracle, peer, count):
     assert sum(outcome.ok for outcome, _ in outcomes) > count / 3
 
 
+#: The first rank's sends are batched, and it hears of them only when the second has gone.
+PEER_LEAVES_FIRST = """\
+job ranks=2 transport=tcp
+0 connect peer=1
+1 recv op1 peer=0 tag=278 size=8
+0 send op2 peer=1 tag=278 size=8
+0 wait op2
+1 wait op1
+1 recv op3 peer=0 tag=279 size=8 count=3
+0 send op4 peer=1 tag=279 size=8 count=3
+1 wait op3
+1 exit
+0 nap peer=1
+0 wait op4
+"""
+QUICK_EXIT = (
+    "job ranks=2 transport=tcp\n0 connect peer=1\n0 send op1 peer=1 tag=257 size=8\n0 exit\n"
+)
+
+
+@pytest.mark.parametrize("script", [PEER_LEAVES_FIRST, QUICK_EXIT], ids=["peer", "own"])
+@pytest.mark.parametrize("peer", ["ucx", "ucx13"])
+def test_a_rank_exits_beside_ucx(compile_c, oracle, peer, script):
+    prepare(compile_c, oracle.net, "tcp")
+    for _ in range(10):
+        outcome = replace(oracle, peer=Library.find(peer)).run(script)
+        assert outcome.ok, outcome
+
+
 #: Now and then the dials cross, and each rank sends on a link of its own.
 CROSSED_DIALS = """\
 job ranks=2 transport={}

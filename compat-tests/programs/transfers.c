@@ -303,7 +303,10 @@ void reuse_buffers(int line)
     FOR_EACH_OP (op, model) {
         if (op->reusable_at == line && !receives(&op->step)) {
             FOR_EACH_REQUEST (request, op) {
-                spoil(request);
+                /* The rules have the eager sizes of UCX 1.22, and 1.13's are smaller. */
+                if (request->done || !is_old_ucx()) {
+                    spoil(request);
+                }
             }
         }
     }

@@ -7,7 +7,7 @@ use ucs::Result;
 use super::{
     outbound::fragment,
     pairing::HIDDEN,
-    sessions::{Fault, Session, SessionKey, Sessions},
+    sessions::{Fault, Remains, Session, SessionKey, Sessions},
 };
 use crate::{
     Caps, Ep, Gather, Part, Reach, Rousing, Sent,
@@ -18,6 +18,7 @@ use crate::{
 pub struct UcxEp {
     pub(super) sessions: Rc<RefCell<Sessions>>,
     pub(super) key: SessionKey,
+    pub(super) remains: Rc<Remains>,
 }
 
 impl UcxEp {
@@ -91,7 +92,7 @@ impl Ep for UcxEp {
     }
 
     fn flush(&self) -> bool {
-        self.on_sender(TcpEp::flush).unwrap_or(false)
+        self.on_sender(TcpEp::flush).unwrap_or(self.remains.were_written.get())
     }
 
     fn make_room(&self, is_closing: bool) -> bool {
@@ -107,6 +108,11 @@ impl Ep for UcxEp {
     fn watch(&self) -> Result<()> {
         self.on_session(|it| it.is_watched = true);
         self.on_sockets(TcpEp::watch)
+    }
+
+    fn has_left_unread(&self, matters: fn(u8) -> bool) -> bool {
+        let unread = self.on_sender(TcpEp::unread_ids).unwrap_or(self.remains.unread.get());
+        (0..32).any(|id| matters(id) && unread >> id & 1 != 0)
     }
 
     fn note_endpoint(&self, number: u32, peer_errors: bool) {

@@ -95,11 +95,14 @@ impl Iface for UcxIface {
             }
             Arrival::Named(key) => (Key::from_bits(key), Vec::new()),
         };
-        let is_new = |it: &mut Session| *it.cookie.get_or_insert(cookie) == cookie;
-        if !sessions.borrow_mut().all.get_mut(key).is_some_and(is_new) {
-            return Err(Status::CONNECTION_RESET.because("its earlier connection is just ending"));
-        }
-        let ep = UcxEp { sessions: sessions.clone(), key };
+        let is_new = |it: &&mut Session| it.cookie.is_none();
+        let remains = sessions.borrow_mut().all.get_mut(key).filter(is_new).map(|session| {
+            session.cookie = Some(cookie);
+            session.remains.clone()
+        });
+        let is_ending =
+            || Status::CONNECTION_RESET.because("its earlier connection is just ending");
+        let ep = UcxEp { sessions: sessions.clone(), key, remains: remains.ok_or_else(is_ending)? };
         for (socket, used_for) in sockets {
             reader.add(key, socket, (used_for, interface))?;
         }

@@ -317,6 +317,7 @@ impl Sessions {
         message: Message,
         payload: &mut impl Gather,
     ) -> Result<bool, Fault> {
+        let id = message.encode().id;
         let fragment = if is_write(message) { WRITE } else { fragment(&self.worker.settings) };
         let mut sending = match self.all.get_mut(key).and_then(|it| it.sending.take()) {
             Some(sending) => sending,
@@ -374,7 +375,7 @@ impl Sessions {
                 let mut ping = session.write((0, 0), session.messages.begun + 1, Then::Move(sent));
                 sending.tail.extend_from_slice(ping.before(0));
             }
-            _ = channel.ep.send_whole(head, (payload, length), &sending.tail);
+            _ = channel.ep.send_whole(id, head, (payload, length), &sending.tail);
             if length == left {
                 break;
             }

@@ -3,9 +3,11 @@
 //! A *session* is the lane of one link of UCP's, and a *channel* one socket.
 
 use std::{
+    cell::Cell,
     collections::{VecDeque, hash_map::Entry},
     fmt::Display,
     net::SocketAddr,
+    rc::Rc,
     sync::Arc,
 };
 
@@ -165,9 +167,18 @@ pub(super) struct Count {
     pub ended: u64,
 }
 
+/// What had become of UCP's messages when their channel closed. UCP asks once the session has gone.
+#[derive(Default)]
+pub(super) struct Remains {
+    pub were_written: Cell<bool>,
+    /// A bit for the id of each kind of which the peer's kernel has not had the last.
+    pub unread: Cell<u32>,
+}
+
 #[derive(Default)]
 pub(super) struct Session {
     pub who: Who,
+    pub remains: Rc<Remains>,
     /// `None` until UCP has a link for it.
     pub cookie: Option<u64>,
     pub channels: Vec<ChannelKey>,
@@ -356,6 +367,10 @@ impl Sessions {
         }
         let Some(session) = self.all.get_mut(closed.session) else { return };
         session.channels.retain(|other| *other != channel);
+        if session.sender == Some(channel) {
+            session.remains.were_written.set(closed.ep.unwritten() == 0);
+            session.remains.unread.set(closed.ep.unread_ids());
+        }
         session.salvage(&mut closed);
         if session.streaming.is_some_and(|it| it.channel == channel) {
             session.channels.drain(..).for_each(|other| drop(self.channels.remove(other)));
@@ -390,7 +405,7 @@ impl Sessions {
     /// burst is sure to leave before [`Self::write_staged`].
     pub fn tell(&mut self, channel: ChannelKey, frame: &[u8]) -> Result<(), Fault> {
         let Some(Channel { ep, .. }) = self.channels.get(channel) else { return Ok(()) };
-        if ep.send_whole(frame, (&mut &[][..], 0), &[]) {
+        if ep.send_whole(u8::MAX, frame, (&mut &[][..], 0), &[]) {
             (ep.unwritten() < MAX_UNREAD).then_some(()).ok_or(UNREAD)?;
             self.note_staged(channel);
         }

@@ -163,6 +163,12 @@ impl TcpEp {
         poll(&mut events, Some(&Timespec::default())) == Ok(1)
     }
 
+    /// A bit for each id of which the peer's kernel lacks a message.
+    pub(crate) fn unread_ids(&self) -> u32 {
+        let acknowledged = self.acknowledged();
+        self.ends.iter().rfold(0, |bits, end| bits << 1 | u32::from(end.get() > acknowledged))
+    }
+
     pub(crate) fn reset_on_close(&self) {
         _ = set_socket_linger(&self.connection.socket, Some(Duration::ZERO));
     }
@@ -171,10 +177,11 @@ impl TcpEp {
         lock(&self.connection.batch).unwritten()
     }
 
-    /// Sends `head`, `length` bytes of the payload and `tail`, with no prefix of its own. What the kernel
+    /// Sends `head`, `length` bytes of the payload and `tail`, as a message that [counts](Ep::has_left_unread) under `id`. What the kernel
     /// does not take is copied to the batch. True if anything waits there.
     pub(crate) fn send_whole(
         &self,
+        id: u8,
         head: &[u8],
         (payload, length): (&mut impl Gather, usize),
         tail: &[u8],
@@ -188,7 +195,7 @@ impl TcpEp {
             has_written |= writes;
         });
         batch.bytes.extend_from_slice(tail);
-        self.write_or_stage(batch, has_written, u8::MAX)
+        self.write_or_stage(batch, has_written, id)
     }
 
     /// Has the service thread send `frame` at every `interval`, until the task is dropped. All that is
@@ -320,8 +327,8 @@ impl Ep for TcpEp {
     }
 
     fn has_left_unread(&self, matters: fn(u8) -> bool) -> bool {
-        let acknowledged = self.acknowledged();
-        (0..).zip(self.ends.iter()).any(|(id, end)| matters(id) && end.get() > acknowledged)
+        let unread = self.unread_ids();
+        (0..32).any(|id| matters(id) && unread >> id & 1 != 0)
     }
 
     fn arm(&self) -> bool {
