@@ -231,12 +231,14 @@ def test_client_server(sides, ucx, compile_c, net_pair, mode):
 
 @pytest.mark.parametrize("protocol", [[], ["-A"]], ids=["tag", "am"])
 def test_io_demo_validates_and_reconnects(sides, packaged, net, protocol):
-    def start(library, *options):
+    def start(library, *options, to_be_killed=False):
         command = packaged(library, "io_demo", "-q", "-d", "1:512K", *protocol, *options)
-        return net.start(command, env=QUIET)
+        # UCX never ends a receive whose sender died between two eager fragments.
+        no_fragments = {"UCX_RNDV_THRESH": "4k"} if to_be_killed and library.is_rucx else {}
+        return net.start(command, env=QUIET | no_fragments)
 
-    def serve():
-        server = start(sides[0])
+    def serve(to_be_killed=False):
+        server = start(sides[0], to_be_killed=to_be_killed)
         server.expect("started listener")
         assert_runs_on(server, sides[0])
         return server
@@ -249,8 +251,8 @@ def test_io_demo_validates_and_reconnects(sides, packaged, net, protocol):
             completed += int(client.expect(r"\[DEMO\].* total:(\d+) \| read")[1])
 
     traffic = ["-o", "read,write", "-w", 16, "-a", 16, "-t", "inf", "-c", "inf", "-y", 0.2]
-    server = serve()
-    client = start(sides[1], *traffic, "-i", 0, "-P", 0.05, "127.0.0.1")
+    server = serve(to_be_killed=True)
+    client = start(sides[1], *traffic, "-i", 0, "-P", 0.05, "127.0.0.1", to_be_killed=True)
     await_operations(client)
     server.kill()
     client.expect("disconnection completed")

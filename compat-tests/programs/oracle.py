@@ -142,8 +142,9 @@ class Oracle:
         script = self.script(transport, outcome.name)
         if not self.passes_on_ucx(script):
             return outcome, False
-        # Its first run was not given long enough to prove a hang.
-        if outcome.result.startswith("hang"):
+        # Its first run was not given long enough to prove a hang. And UCX fails a flush or a
+        # close now and then if its peer exits meanwhile, whichever library that peer is on.
+        if outcome.result.startswith("hang") or (self.peer and _lost_race(outcome)):
             outcome = replace(self.run(script), name=outcome.name)
         return outcome, not outcome.ok
 
@@ -165,6 +166,13 @@ class Oracle:
         if result.returncode not in (0, 1) or not result.stdout:
             raise RuntimeError(f"{self.program} exited with {result.returncode}: {result.stderr}")
         return result.stdout
+
+
+def _lost_race(outcome: Outcome) -> bool:
+    """Whether an odd rank, which is on UCX, lost a peer and failed where UCX promises nothing."""
+    on_ucx = re.match(r"fail rank \d*[13579]:", outcome.result)
+    lost_peer = "Connection reset by remote peer" in outcome.result + outcome.log
+    return outcome.grade != "common" and on_ucx is not None and lost_peer
 
 
 def _parse(output: str) -> Iterable[Outcome]:
