@@ -142,6 +142,8 @@ def test_first_protocols(sides, run_case):
         ("endpoints_have_modes_of_their_own", "tcp"),
         ("forced_closes_spare_other_endpoints", "tcp"),
         ("messages_outlast_the_peers_close", "tcp"),
+        ("worker_flush_needs_no_call_of_the_peer", "tcp"),
+        ("worker_flush_needs_no_call_of_the_peer", "client_tcp"),
         ("order_is_kept_when_an_endpoint_comes_late", "late"),
     ],
 )
@@ -183,6 +185,15 @@ def test_one_port_is_enough(ucx, rucx, run_case):
     """For a worker's address, and for the lanes of its clients."""
     env = MIXED | {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
     run_case((ucx, rucx), "ucx_peer-clients_come_at_once", "client_tcp", env)
+
+
+def test_clients_that_pause_are_waited_for(rucx, stock, run_case):
+    run_case((stock, rucx), "ucx_peer-clients_pause_before_they_speak", "client_tcp", {})
+
+
+def test_an_atomic_may_overtake_the_wire_up(rucx, stock, net, new_net, run_case):
+    connect(net, new_net())
+    run_case((stock, rucx), "ucx_peer-atomic_overtakes_the_wire_up", "tcp", MIXED)
 
 
 def test_a_busy_server_is_waited_for(rucx, stock, run_case):

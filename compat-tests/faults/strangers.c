@@ -11,6 +11,7 @@ struct socket_name {
     struct sockaddr_storage address;
     socklen_t length;
     int type;
+    bool is_for_clients;
 };
 
 static int socket_option(int fd, int name)
@@ -86,8 +87,9 @@ static void be_stranger(struct peer *parent, void *arg)
 {
     static const char http[] = "GET /metrics HTTP/1.1\r\nHost: localhost\r\nAccept: */*\r\n\r\n";
     const char *kind = option("kind", "noise");
-    int silent[MAX_SOCKETS * SILENT_PER_SOCKET];
-    size_t bytes, silent_count = 0;
+    /* A listener waits for the silent ones, which may be clients on UCX. */
+    int silent[MAX_SOCKETS * SILENT_PER_SOCKET], awaited[MAX_SOCKETS * SILENT_PER_SOCKET];
+    size_t bytes, silent_count = 0, awaited_count = 0;
     struct socket_name *names = peer_recv_blob(parent, &bytes);
     for (size_t i = 0; i < bytes / sizeof(*names); i++) {
         note("socket %zu, of family %d", i, names[i].address.ss_family);
@@ -97,7 +99,8 @@ static void be_stranger(struct peer *parent, void *arg)
             say_and_be_dropped(&names[i], http, strlen(http));
         } else {
             for (int n = 0; n < SILENT_PER_SOCKET; n++) {
-                silent[silent_count++] = dial(&names[i], 0);
+                int fd = dial(&names[i], 0);
+                *(names[i].is_for_clients ? &awaited[awaited_count++] : &silent[silent_count++]) = fd;
             }
         }
     }
@@ -105,6 +108,13 @@ static void be_stranger(struct peer *parent, void *arg)
     while (silent_count) {
         WAIT_UNTIL((usleep(1000), was_dropped(silent[silent_count - 1])));
         close(silent[--silent_count]);
+    }
+    while (awaited_count) {
+        int fd = awaited[--awaited_count];
+        CHECK(!was_dropped(fd));
+        CHECK_SYS(shutdown(fd, SHUT_WR));
+        WAIT_UNTIL(was_dropped(fd));
+        close(fd);
     }
     peer_send(parent, "", 1);
     free(names);
@@ -176,6 +186,8 @@ CASE(strangers)
     size_t count = own_listening_sockets(names), unix_count = 0;
     for (size_t i = 0; i < count; i++) {
         unix_count += names[i].address.ss_family == AF_UNIX;
+        in_port_t port = ((struct sockaddr_in *)&names[i].address)->sin_port;
+        names[i].is_for_clients = names[i].address.ss_family != AF_UNIX && ntohs(port) == door.port;
     }
     figure("unix_sockets", unix_count);
     figure("tcp_sockets", count - unix_count);

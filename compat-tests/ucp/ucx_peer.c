@@ -1,6 +1,8 @@
 /* What only a pair of both libraries can get wrong. test_ucx_peers.py runs these. */
 #include "common.h"
 
+#include <signal.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 /* The target, on rucx, maps the first half of its memory, and the origin puts a word at the option
@@ -476,4 +478,109 @@ CASE(clients_come_at_once, scripted)
     if (peer.is_parent) ucp_listener_destroy(server.listener);
     node_close(&node);
     if (peer.is_parent) peer_exit();
+}
+
+/* Each client makes no call after its ucp_ep_create, for longer than a handshake may take. */
+CASE(clients_pause_before_they_speak, scripted)
+{
+    enum { CLIENTS = 80 };
+    struct peer peer = peer_fork();
+    struct node node = node_open(UCP_FEATURE_TAG);
+    struct ep_failure failures[CLIENTS];
+    struct server server;
+    ucp_ep_h eps[CLIENTS];
+    if (peer.is_parent) {
+        server_open(&server, node.worker, loopback(AF_INET, 0));
+        peer_send(&peer, &server.address, sizeof(server.address));
+        peer_recv_idle(&peer, (char[1]){0}, 1);
+    } else {
+        peer_recv(&peer, &server.address, sizeof(server.address));
+        for (int i = 0; i < CLIENTS; i++) {
+            eps[i] = client_open(node.worker, &server.address, &failures[i]);
+        }
+        sleep(11);
+        peer_send(&peer, "", 1);
+    }
+    for (int i = 0; peer.is_parent && i < CLIENTS; i++) {
+        eps[i] = server_accept(&server, node.worker, &failures[i]);
+    }
+    for (int i = 0; i < CLIENTS; i++) {
+        peer.is_parent ? recv_pattern(node.worker, 100, i) : send_pattern(eps[i], 100, i);
+    }
+    peer_barrier(&peer);
+    if (peer.is_parent) ucp_listener_destroy(server.listener);
+    node_close(&node);
+    if (peer.is_parent) peer_exit();
+}
+
+/* The origin waits in a barrier of another library's, after the target has answered its get and its
+ * atomic, has sent it a short message, and has announced a large one. */
+CASE(worker_flush_needs_no_call_of_the_peer, scripted)
+{
+    pair_open(ALL_FEATURES);
+    target ? send_pattern(target->ep, LARGE, 3) : recv_pattern(origin->worker, LARGE, 3);
+    struct window window = window_open(REGISTERED, 8);
+    uint64_t word = 1;
+    void *data = pattern_new(LARGE, 2);
+    struct op large;
+    for (int round = 0; round < 4; round++) {
+        note("round %d", round);
+        if (origin && round == 0) {
+            CHECK_OK(WAIT(ucp_get_nbx(origin->ep, &word, 8, window.address, window.rkey, NO_PARAM)));
+        } else if (origin && round == 1 && link_is("tcp")) {
+            /* UCX 1.22 has no atomics over TCP in peer error mode. */
+            CHECK_OK(WAIT(ucp_atomic_op_nbx(origin->ep, UCP_ATOMIC_OP_ADD, &word, 1, window.address,
+                                            window.rkey,
+                                            with_atomic(&(ucp_request_param_t){0}, 8, NULL))));
+        }
+        if (origin) CHECK_OK(ep_flush(origin->ep));
+        meet();
+        meet_idle();
+        if (target && round == 2) send_pattern(target->ep, 8, 1);
+        if (target && round == 3) op_start_send(&large, target->ep, data, LARGE, 2);
+        if (target) CHECK_OK(WAIT(ucp_worker_flush_nbx(target->worker, NO_PARAM)));
+        meet_idle();
+    }
+    if (origin) recv_pattern(origin->worker, 8, 1);
+    if (origin) recv_pattern(origin->worker, LARGE, 2);
+    if (target) CHECK_OK(OP_WAIT(&large));
+    window_close(&window);
+    free(data);
+    pair_close();
+}
+
+/* The target, on rucx, asks for the origin's endpoint and is then stopped. With several devices, UCX
+ * answers on one socket and sends its atomic on another, which the target may read first. */
+CASE(atomic_overtakes_the_wire_up, scripted)
+{
+    pair_open(ALL_FEATURES);
+    struct window window = window_open(REGISTERED, 8);
+    origin ? send_pattern(origin->ep, 8, 1) : recv_pattern(target->worker, 8, 1);
+    progress_for(A_WHILE);
+    meet_idle();
+    uint64_t one = 1, word;
+    struct op op;
+    if (target) {
+        op_start(&op, ucp_tag_send_sync_nbx(target->ep, &one, 8, 2, op_send(&op)));
+        progress_for(A_WHILE);
+        meet_idle();
+        raise(SIGSTOP);
+    } else {
+        meet_idle();
+        CHECK_SYS(waitpid(other->pid, NULL, WUNTRACED));
+        send_pattern(origin->ep, 8, 3);
+        op_start_recv(&op, origin->worker, &word, 8, 2);
+        progress_for(A_WHILE);
+        CHECK_OK(WAIT(ucp_atomic_op_nbx(origin->ep, UCP_ATOMIC_OP_ADD, &one, 1, window.address,
+                                        window.rkey, with_atomic(&(ucp_request_param_t){0}, 8, NULL))));
+        progress_for(A_WHILE);
+        CHECK_SYS(kill(other->pid, SIGCONT));
+        CHECK_OK(ep_flush(origin->ep));
+    }
+    CHECK_OK(OP_WAIT(&op));
+    if (target) recv_pattern(target->worker, 8, 3);
+    meet();
+    if (target) CHECK_EQ(*(uint64_t *)window.local.base, 1);
+    window_close(&window);
+    pair_close();
 }

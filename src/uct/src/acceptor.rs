@@ -7,14 +7,17 @@ use std::{
         Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use rustix::{io::Errno, net::SendFlags};
+use rustix::{
+    io::Errno,
+    net::{RecvFlags, SendFlags, recv},
+};
 use ucs::{
     Error, Result, Status,
     os::{
-        Socket, Waker, lease,
+        Socket, Waker, host, lease,
         service::{self, Task, lock},
     },
 };
@@ -29,6 +32,8 @@ pub(crate) const GRACE: Duration = Duration::from_millis(300);
 const TICKS: u32 = 100;
 /// No handshake takes longer, or with a [`Pass`] longer than six times that.
 const DEADLINE: Duration = Duration::from_secs(10);
+/// The most dialers in a [`Lobby`], if a quarter of the descriptors is not less.
+const LOBBY: u64 = 16384;
 /// How long dialers are kept waiting for a descriptor to come free.
 const SHORTAGE: Duration = Duration::from_millis(500);
 
@@ -91,10 +96,59 @@ impl Crowd {
     }
 }
 
+/// Where dialers may take any time over their first byte. A client on UCX connects when its endpoint is
+/// made, but speaks only in a later progress call.
+#[derive(Default)]
+pub(crate) struct Lobby {
+    seats: usize,
+    /// Oldest first, each with the time at which it came.
+    guests: Vec<(Instant, Task)>,
+}
+
+impl Lobby {
+    pub fn for_clients() -> Self {
+        Self { seats: LOBBY.min(host::descriptor_limit() / 4) as usize, guests: Vec::new() }
+    }
+
+    /// Whether there is a seat for one more. A guest gives up its own only after the time that a crowd allows.
+    fn make_room(&mut self, now: Instant) -> bool {
+        if self.guests.len() == self.seats {
+            self.guests.retain(|(_, task)| !task.is_finished());
+        }
+        let is_overdue = self.guests.first().is_some_and(|(since, _)| now - *since >= DEADLINE);
+        if self.guests.len() == self.seats && is_overdue {
+            drop(self.guests.remove(0));
+        }
+        self.guests.len() < self.seats
+    }
+
+    fn seat(&mut self, now: Instant, guest: impl Future<Output = ()> + Send + 'static) {
+        if let Ok(task) = service::spawn(guest) {
+            ucs::push_sweeping(&mut self.guests, (now, task), |(_, task)| !task.is_finished());
+        }
+    }
+}
+
+fn is_silent(socket: &Socket) -> bool {
+    recv(socket, &mut [0], RecvFlags::PEEK) == Err(Errno::AGAIN)
+}
+
 /// Runs `greet` on each connection to `listener` until the task is dropped.
 pub(crate) fn serve<F>(
     listener: Socket,
-    greet: impl Fn(Socket, Pass) -> F + Send + 'static,
+    greet: impl Fn(Socket, Pass) -> F + Clone + Send + 'static,
+) -> Result<Task>
+where
+    F: Future<Output = Option<()>> + Send + 'static,
+{
+    serve_with(Lobby::default(), listener, greet)
+}
+
+/// The same, but dialers that have yet to speak wait in `lobby` while it has room.
+pub(crate) fn serve_with<F>(
+    mut lobby: Lobby,
+    listener: Socket,
+    greet: impl Fn(Socket, Pass) -> F + Clone + Send + 'static,
 ) -> Result<Task>
 where
     F: Future<Output = Option<()>> + Send + 'static,
@@ -114,9 +168,17 @@ where
             match listener.try_accept() {
                 Ok(socket) => {
                     short_of_descriptors = false;
-                    let pass = Pass::default();
-                    let greeting = greet(socket, pass.clone());
-                    crowd.admit(pass, greeting).await;
+                    let (pass, now) = (Pass::default(), Instant::now());
+                    if lobby.seats > 0 && is_silent(&socket) && lobby.make_room(now) {
+                        let greet = greet.clone();
+                        lobby.seat(now, async move {
+                            service::readable(&socket).await;
+                            service::timeout(DEADLINE, greet(socket, pass)).await;
+                        });
+                    } else {
+                        let greeting = greet(socket, pass.clone());
+                        crowd.admit(pass, greeting).await;
+                    }
                 }
                 Err(Errno::CONNABORTED | Errno::AGAIN) => {}
                 Err(error) => {
@@ -145,5 +207,24 @@ impl Spare {
         let refusal = handshake::refusal(Status::EXCEEDS_LIMIT);
         _ = rustix::net::send(&socket, &refusal, SendFlags::NOSIGNAL);
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::{pending, ready};
+
+    use super::*;
+
+    #[test]
+    fn a_full_lobby_gives_up_only_an_overdue_guest() {
+        let (mut lobby, start) = (Lobby { seats: 2, guests: Vec::new() }, Instant::now());
+        lobby.seat(start, pending());
+        lobby.seat(start, ready(()));
+        assert!(lobby.make_room(start));
+        lobby.seat(start + GRACE, pending());
+        assert!(!lobby.make_room(start + DEADLINE - GRACE));
+        assert!(lobby.make_room(start + DEADLINE));
+        assert_eq!(lobby.guests.iter().map(|it| it.0).collect::<Vec<_>>(), [start + GRACE]);
     }
 }

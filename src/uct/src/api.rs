@@ -399,6 +399,12 @@ pub trait Ep {
         0
     }
 
+    /// Whether the peer's kernel has all that was sent, while the peer, which cannot be roused, makes no
+    /// call to acknowledge it.
+    fn is_left_with_kernel(&self) -> bool {
+        false
+    }
+
     /// The peer can do without the last short message, such as a farewell. A close need not wait long
     /// for a silent peer to take it.
     fn mark_dispensable(&self) {}

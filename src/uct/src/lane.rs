@@ -225,6 +225,7 @@ impl Ep for Lane {
         pause(paused: bool);
         sent() -> u64;
         acknowledged() -> u64;
+        is_left_with_kernel() -> bool;
         mark_dispensable();
         is_read() -> bool;
         traffic() -> Option<u32>;

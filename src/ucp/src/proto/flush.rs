@@ -80,6 +80,12 @@ fn unacknowledged(link: &Link) -> Option<u64> {
     Some(lane.sent()).filter(|sent| *sent > 0 && lane.acknowledged() < *sent)
 }
 
+/// Whether a flush for `ep` does without the answer of a peer on UCX. That of a whole worker must, since
+/// on UCX it needs no call of a peer's, and programs follow it with a barrier of another library's.
+fn does_without_answer(link: &Link, ep: EpKey) -> bool {
+    ep == EpKey::NONE && link.lane.iter().any(|lane| lane.is_left_with_kernel())
+}
+
 fn note_refusal(link: &mut Link, status: Status) {
     if status.is_error() {
         ucs::error!(
@@ -280,7 +286,9 @@ impl Flushing<'_> {
         {
             let op = net.begin_op(key, ep, Some(request), confirm(Confirm::Received));
             net.post_work(of, plan, Some(op));
-        } else if let Some(mark) = link.and_then(unacknowledged) {
+        } else if let Some(mark) =
+            link.filter(|link| !does_without_answer(link, ep)).and_then(unacknowledged)
+        {
             // The peer's answer is quicker than its kernel's delayed acknowledgement.
             let op = net.begin_op(key, ep, Some(request), confirm(Confirm::Acknowledged(mark)));
             self.flushes
@@ -387,9 +395,10 @@ impl Flushing<'_> {
             moved = true;
         }
         while let Some(&op) = waiting.acknowledged.front() {
-            match net.ops.get(op).map(|op| &op.kind) {
-                Some(OpKind::Confirm(Confirm::Acknowledged(mark)))
-                    if acknowledged < Some(*mark) =>
+            match net.ops.get(op) {
+                Some(&Op { kind: OpKind::Confirm(Confirm::Acknowledged(mark)), ep, .. })
+                    if acknowledged < Some(mark)
+                        && !net.links.get(key).is_some_and(|it| does_without_answer(it, ep)) =>
                 {
                     break;
                 }
@@ -430,6 +439,7 @@ impl Flushing<'_> {
             true if can_spill => LOCAL_FETCHING,
             true => Duration::MAX,
             _ if waiting.reported == count => REPEATED_PATIENCE,
+            _ if does_without_answer(link, *ep) => Duration::ZERO,
             _ if link.delivery() == Some(Delivery::Kernel) => Duration::MAX,
             _ if *purpose == FlushPurpose::Close => FABRIC_CLOSE,
             _ if waiting.unanswered == Some(count) => Duration::ZERO,

@@ -9,7 +9,7 @@ use ucs::{Key, Status};
 
 use super::{
     frame::{Head, kind},
-    sessions::{Asked, Fault, MAX_UNREAD, Session, SessionKey, Sessions, UNREAD},
+    sessions::{Asked, Fault, MAX_ASKED, MAX_UNREAD, Session, SessionKey, Sessions, UNREAD},
 };
 use crate::{md::Rights, message::Message};
 
@@ -17,11 +17,17 @@ pub(super) fn pong(number: u32) -> Head {
     Head::new(kind::WRITTEN).half(number)
 }
 
+fn completion(endpoint: u64) -> Head {
+    Head::new(kind::COMPLETION).word(endpoint)
+}
+
 /// A put or an atomic that UCP will report once it has carried it out.
 #[derive(Clone, Copy)]
 pub(super) enum Writer {
     /// The peer's endpoint with this id is told, after so many gets have been answered.
     Answered { endpoint: u64, gets: u64 },
+    /// The same for the endpoint with this number, whose id is still on its way on another channel.
+    Early { number: u16 },
     /// It is a piece of a write, which has an answer of its own, or its endpoint is gone.
     Unanswered,
 }
@@ -34,12 +40,18 @@ impl Session {
             false => self.late_answers.push(gets, head.before(0)),
         }
     }
+
+    fn owe(&mut self, number: u16) -> Result<(), Fault> {
+        let owed = self.owed.entry(number).or_default();
+        *owed += 1;
+        (*owed < MAX_ASKED).then_some(()).ok_or("it writes without finishing its wire-up")
+    }
 }
 
 impl Sessions {
     fn tell_sender(&mut self, key: SessionKey, frames: &[u8]) -> Result<(), Fault> {
         let Some(session) = self.all.get_mut(key) else { return Ok(()) };
-        // As on UCX, a flush waits for these too. A peer that closes at the same time so finds this side still there.
+        // As on UCX, an endpoint's flush waits for these too. A peer that closes at the same time so finds this side still there.
         session.messages.begun += u64::from(!frames.is_empty());
         (session.late_answers.bytes < MAX_UNREAD).then_some(()).ok_or(UNREAD)?;
         session
@@ -54,9 +66,26 @@ impl Sessions {
         let Some(session) = self.all.get_mut(key) else { return Ok(()) };
         let mut frames = Vec::new();
         for _ in std::mem::replace(&mut session.reported, writes)..writes {
-            if let Some(Writer::Answered { endpoint, gets }) = session.writers.pop_front() {
-                session.in_turn(gets, Head::new(kind::COMPLETION).word(endpoint), &mut frames);
+            match session.writers.pop_front() {
+                Some(Writer::Answered { endpoint, gets }) => {
+                    session.in_turn(gets, completion(endpoint), &mut frames)
+                }
+                Some(Writer::Early { number }) => match session.endpoint(number) {
+                    Some(id) => session.in_turn(session.gets.begun, completion(id), &mut frames),
+                    None => session.owe(number)?,
+                },
+                _ => {}
             }
+        }
+        self.tell_sender(key, &frames)
+    }
+
+    /// Sends the completions that have waited for the `id` of the endpoint with this number.
+    pub fn report_early(&mut self, key: SessionKey, number: u16, id: u64) -> Result<(), Fault> {
+        let Some(session) = self.all.get_mut(key) else { return Ok(()) };
+        let mut frames = Vec::new();
+        for _ in 0..session.owed.remove(&number).unwrap_or(0) {
+            session.in_turn(session.gets.begun, completion(id), &mut frames);
         }
         self.tell_sender(key, &frames)
     }

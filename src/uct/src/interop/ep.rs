@@ -135,6 +135,11 @@ impl Ep for UcxEp {
     fn acknowledged(&self) -> u64 {
         self.on_session(|it| it.messages.ended)
     }
+
+    fn is_left_with_kernel(&self) -> bool {
+        self.on_session(Session::is_silent)
+            && self.on_sender(|socket| socket.acknowledged() == socket.sent()) == Some(true)
+    }
 }
 
 impl Drop for UcxEp {

@@ -1,6 +1,8 @@
 //! Answers UCP's flushes and closes. UCX has no frame for them, but answers a write of no bytes, the
 //! *ping*, once it has handled all that came before.
 
+use std::time::{Duration, Instant};
+
 use rustc_hash::FxHashSet;
 use ucs::{Key, Status};
 
@@ -9,6 +11,9 @@ use super::{
     sessions::{Channel, ChannelKey, Fault, Session, SessionKey, Sessions, Use},
 };
 use crate::{Ep, message::Message};
+
+/// A peer that answers no ping for this long is taken to make no calls.
+const SILENCE: Duration = Duration::from_millis(100);
 
 /// What follows once the peer has had all that was sent.
 #[derive(Clone, Copy)]
@@ -44,6 +49,12 @@ impl Session {
         self.last_ping = self.last_ping.wrapping_add(1);
         self.pings.push_back((self.last_ping, messages, then));
         Head::of_write(address, length, self.last_ping)
+    }
+
+    /// Whether a ping has gone unanswered for a while since this was first asked.
+    pub fn is_silent(&mut self) -> bool {
+        !self.pings.is_empty()
+            && self.silent_since.get_or_insert_with(Instant::now).elapsed() >= SILENCE
     }
 
     /// Counts a frame that changes the peer's memory, and may be the last of a put.
@@ -139,7 +150,7 @@ impl Sessions {
             && let Some(&(_, messages, then)) = session.pings.front().filter(is_answered)
         {
             session.pings.pop_front();
-            session.messages.ended = messages;
+            (session.messages.ended, session.silent_since) = (messages, None);
             let is_sending = session.transfers.ended < session.transfers.begun;
             let may_have_asked = !session.announced.is_empty();
             let then = match then {

@@ -48,8 +48,12 @@ impl Session {
     }
 
     fn writer(&self, id: u64) -> Result<Option<Writer>, Fault> {
-        let answered = |endpoint| Writer::Answered { endpoint, gets: self.gets.begun };
-        Ok(Some(self.endpoint(self.number(id)?).map_or(Writer::Unanswered, answered)))
+        let number = self.number(id)?;
+        Ok(Some(match self.endpoint(number) {
+            Some(endpoint) => Writer::Answered { endpoint, gets: self.gets.begun },
+            None if self.endpoints.contains_key(&number) => Writer::Early { number },
+            None => Writer::Unanswered,
+        }))
     }
 
     fn announce(

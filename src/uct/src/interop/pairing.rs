@@ -98,10 +98,11 @@ impl Sessions {
         }
         self.assign(channel, number)?;
         match wireup.step {
-            step::REQUEST => self.send_wireup(key, step::REPLY, number, id),
-            step::REPLY_ON_NEW_LANE => self.send_wireup(key, step::ACKNOWLEDGEMENT, number, id),
-            _ => Ok(()),
+            step::REQUEST => self.send_wireup(key, step::REPLY, number, id)?,
+            step::REPLY_ON_NEW_LANE => self.send_wireup(key, step::ACKNOWLEDGEMENT, number, id)?,
+            _ => {}
         }
+        self.report_early(key, number, id)
     }
 
     /// Notes which of the peer's endpoints sends on a channel, and has it checked if it can be closed by force.

@@ -9,6 +9,7 @@ use std::{
     net::SocketAddr,
     rc::Rc,
     sync::Arc,
+    time::Instant,
 };
 
 use rustc_hash::FxHashMap;
@@ -210,6 +211,8 @@ pub(super) struct Session {
     /// The peer's writes that UCP has been given and has yet to report, and how many it has reported.
     pub writers: VecDeque<Writer>,
     pub reported: u64,
+    /// By the number of an endpoint that is being asked for, how many completions wait for its id.
+    pub owed: FxHashMap<u16, usize>,
     /// The peer's gets.
     pub gets: Count,
     pub late_answers: LateAnswers,
@@ -238,6 +241,8 @@ pub(super) struct Session {
     pub messages: Count,
     pub pings: VecDeque<(u32, u64, Then)>,
     pub last_ping: u32,
+    /// Since when a worker's flush has waited for an answer to any.
+    pub silent_since: Option<Instant>,
     pub hearings: Vec<Hearing>,
 }
 

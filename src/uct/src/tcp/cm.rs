@@ -48,7 +48,7 @@ pub fn listen(
     let (socket, address) = stream::listen(address, &worker.settings)?;
     pulse::start(&socket);
     let worker = worker.clone();
-    let task = acceptor::serve(socket, move |socket, _| {
+    let task = acceptor::serve_with(acceptor::Lobby::for_clients(), socket, move |socket, _| {
         let worker = worker.clone();
         async move {
             worker.post(Notice::ConnRequest {
