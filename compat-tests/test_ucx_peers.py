@@ -102,6 +102,8 @@ def assert_runs_on(process, library):
 def test_case(sides, ucx, run_case, case, link):
     if ucx.is_old and case in BEYOND_OLD_UCX.split():
         pytest.skip("two processes on UCX 1.13 fail it")
+    if sides[1].is_old and case == "deprecated-ways_to_close":
+        pytest.skip("UCX 1.13 aborts if its worker is destroyed within rucx's first large send")
     needs_setting = link == "tcp" or not case.startswith(("tag", "am", "stream", "close"))
     run_case(sides, case, link, MIXED if needs_setting else {})
 

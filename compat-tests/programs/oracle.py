@@ -21,6 +21,8 @@ _SUPPORT = REPO / "compat-tests/support"
 _SEEDS_PER_PROCESS = 20
 #: UCX is only asked whether a script ends, and a wrong "no" merely excuses that script.
 _UCX_PATIENCE = 0.5
+#: So many runs on UCX alone show a race that it loses once in 60.
+_RACE_RUNS = 500
 _SETTINGS = {
     # Stock UCX takes 0.4 s to install its memory hooks, and longer to print a backtrace.
     "ucx": {"UCX_MEM_EVENTS": "no", "UCX_HANDLE_ERRORS": "none"},
@@ -100,10 +102,10 @@ class Oracle:
         (outcome,) = _parse(self._call("run", self.patience, "-", stdin=script))
         return outcome
 
-    def passes_on_ucx(self, script: str) -> bool:
+    def passes_on_ucx(self, script: str, runs: int | None = None) -> bool:
         library = self.peer or Library.find("ucx")
         stock = replace(self, library=library, peer=None, patience=_UCX_PATIENCE)
-        return all(stock.run(script).ok for _ in range(10 if self.peer else 3))
+        return all(stock.run(script).ok for _ in range(runs or (10 if self.peer else 3)))
 
     def is_failure(self, outcome: Outcome, script: str) -> bool:
         if outcome.ok or not self.library.is_rucx:
@@ -146,6 +148,8 @@ class Oracle:
         # close now and then if its peer exits meanwhile, whichever library that peer is on.
         if outcome.result.startswith("hang") or (self.peer and _lost_race(outcome)):
             outcome = replace(self.run(script), name=outcome.name)
+        if self.peer and _lost_race(outcome):
+            return outcome, self.passes_on_ucx(script, _RACE_RUNS)
         return outcome, not outcome.ok
 
     def _call(self, *arguments: object, stdin: str = "") -> str:
@@ -171,8 +175,9 @@ class Oracle:
 def _lost_race(outcome: Outcome) -> bool:
     """Whether an odd rank, which is on UCX, lost a peer and failed where UCX promises nothing."""
     on_ucx = re.match(r"fail rank \d*[13579]:", outcome.result)
-    lost_peer = "Connection reset by remote peer" in outcome.result + outcome.log
-    return outcome.grade != "common" and on_ucx is not None and lost_peer
+    statuses = "Connection reset by remote peer|Endpoint is not connected"
+    lost_peer = re.search(statuses, outcome.result + outcome.log)
+    return outcome.grade != "common" and on_ucx is not None and lost_peer is not None
 
 
 def _parse(output: str) -> Iterable[Outcome]:
