@@ -449,6 +449,19 @@ CASE(messages_outlast_the_peers_close, scripted)
     pair_close();
 }
 
+/* Each client sends the server one message. The child, which is the server, exits here. */
+static void hear_clients_and_leave(struct peer *peer, struct node *node, struct server *server,
+                                   ucp_ep_h *eps, int count)
+{
+    for (int i = 0; i < count; i++) {
+        peer->is_parent ? recv_pattern(node->worker, 100, i) : send_pattern(eps[i], 100, i);
+    }
+    peer_barrier(peer);
+    if (peer->is_parent) ucp_listener_destroy(server->listener);
+    node_close(node);
+    if (peer->is_parent) peer_exit();
+}
+
 /* The server has a single port in its range, and packs its address too. */
 CASE(clients_come_at_once, scripted)
 {
@@ -471,13 +484,7 @@ CASE(clients_come_at_once, scripted)
         eps[i] = peer.is_parent ? server_accept(&server, node.worker, &failures[i])
                                 : client_open(node.worker, &server.address, &failures[i]);
     }
-    for (int i = 0; i < CLIENTS; i++) {
-        peer.is_parent ? recv_pattern(node.worker, 100, i) : send_pattern(eps[i], 100, i);
-    }
-    peer_barrier(&peer);
-    if (peer.is_parent) ucp_listener_destroy(server.listener);
-    node_close(&node);
-    if (peer.is_parent) peer_exit();
+    hear_clients_and_leave(&peer, &node, &server, eps, CLIENTS);
 }
 
 /* Each client makes no call after its ucp_ep_create, for longer than a handshake may take. */
@@ -504,13 +511,7 @@ CASE(clients_pause_before_they_speak, scripted)
     for (int i = 0; peer.is_parent && i < CLIENTS; i++) {
         eps[i] = server_accept(&server, node.worker, &failures[i]);
     }
-    for (int i = 0; i < CLIENTS; i++) {
-        peer.is_parent ? recv_pattern(node.worker, 100, i) : send_pattern(eps[i], 100, i);
-    }
-    peer_barrier(&peer);
-    if (peer.is_parent) ucp_listener_destroy(server.listener);
-    node_close(&node);
-    if (peer.is_parent) peer_exit();
+    hear_clients_and_leave(&peer, &node, &server, eps, CLIENTS);
 }
 
 /* The origin waits in a barrier of another library's, after the target has answered its get and its
